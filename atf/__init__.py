@@ -1,0 +1,1 @@
+"""Acceptance tests for GPU scheduling in Slurm."""

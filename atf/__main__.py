@@ -1,0 +1,3 @@
+from atf.cli import main
+
+main(prog_name="atf")

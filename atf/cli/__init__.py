@@ -1,0 +1,41 @@
+"""The `atf` command. Each subcommand is the `command` of the module named after it."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from typing import Any
+
+import click
+
+from atf.errors import AtfError
+
+
+class _CouldNotRun(click.ClickException):
+    exit_code = 2
+
+
+class _LazyGroup(click.Group):
+    """Imports only the subcommand that was asked for, so that each starts quickly."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        names = (module.name for module in pkgutil.iter_modules(__path__))
+        return sorted(name for name in names if not name.startswith("_"))
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            return None
+        command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except AtfError as error:
+            raise _CouldNotRun(str(error)) from error
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="slurm-atf")
+def main() -> None:
+    """Check that Slurm hands out GPUs and their shares correctly."""

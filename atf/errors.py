@@ -1,0 +1,29 @@
+"""What can go wrong, sorted by what it means for the verdict."""
+
+
+class AtfError(Exception):
+    """Base of all errors. The message names the cause and is fit to show as it is."""
+
+
+class BadInput(AtfError, ValueError):
+    """An argument or a file cannot be used."""
+
+
+class NotApplicable(AtfError):
+    """This cluster lacks what a check needs. A test that raises it is skipped."""
+
+
+class CouldNotCheck(AtfError):
+    """Something kept a check from being made. Never a pass, and no verdict on Slurm."""
+
+
+class ControllerDown(CouldNotCheck):
+    """The controller does not answer."""
+
+
+class Wrong(AtfError, AssertionError):
+    """Slurm did not do what it promises."""
+
+
+class Refused(Wrong):
+    """Slurm turned down a job or a step. The message quotes its words."""
