@@ -1,0 +1,114 @@
+"""gres.conf: which devices stand behind each node's generic resources."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from atf.slurm import conffile
+from atf.slurm.conffile import Line, Malformed, Place
+
+_KEYS = {
+    "autodetect", "cores", "count", "cpus", "file", "files", "flags", "link", "links",
+    "multiplefiles", "name", "nodename", "type",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class GresLine:
+    """One `Name=` line. `count` is None where the line gives none."""
+
+    name: str
+    type: str | None
+    files: tuple[str, ...]
+    multiple_files: tuple[str, ...]
+    count: int | None
+    cores: str | None
+    links: str | None
+    flags: frozenset[str]
+    place: Place
+    nodes: tuple[str, ...] | None = None
+    """The nodes that the line is limited to."""
+
+
+@dataclass(frozen=True)
+class AutoDetect:
+    """One `AutoDetect=` setting, in lower case."""
+
+    method: str
+    place: Place
+    nodes: tuple[str, ...] | None = None
+
+
+@dataclass(frozen=True)
+class GresConf:
+    """A gres.conf with its includes."""
+
+    lines: tuple[GresLine, ...] = ()
+    autodetects: tuple[AutoDetect, ...] = ()
+
+    @classmethod
+    def read(cls, path: Path) -> GresConf:
+        """Raises BadInput if the file cannot be read or is malformed."""
+        lines, autodetects = [], []
+        for line in conffile.read(path):
+            values = _values(line)
+            nodes = None
+            if "nodename" in values:
+                nodes = tuple(conffile.names(values["nodename"], line.place))
+            if "autodetect" in values:
+                autodetects.append(AutoDetect(values["autodetect"].lower(), line.place, nodes))
+            if "name" in values:
+                lines.append(_gres_line(values, nodes, line.place))
+            elif "autodetect" not in values or set(values) - {"autodetect", "nodename"}:
+                raise Malformed(line.place, "the line has no Name=")
+        return cls(tuple(lines), tuple(autodetects))
+
+    def for_node(self, name: str) -> list[GresLine]:
+        """The lines that apply to a node, in the file's order."""
+        indices = {*self._indices.get(None, ()), *self._indices.get(name, ())}
+        return [self.lines[index] for index in sorted(indices)]
+
+    def autodetect_for(self, name: str) -> AutoDetect | None:
+        """How a node detects its GPUs, if it does."""
+        setting = self._autodetects.get(name) or self._autodetects.get(None)
+        return setting if setting and setting.method != "off" else None
+
+    @cached_property
+    def _indices(self) -> dict[str | None, list[int]]:
+        indices: dict[str | None, list[int]] = defaultdict(list)
+        for index, line in enumerate(self.lines):
+            for node in line.nodes or [None]:
+                indices[node].append(index)
+        return indices
+
+    @cached_property
+    def _autodetects(self) -> dict[str | None, AutoDetect]:
+        return {node: setting for setting in self.autodetects for node in setting.nodes or [None]}
+
+
+def _values(line: Line) -> dict[str, str]:
+    for key, _ in line.pairs:
+        if key.lower() not in _KEYS:
+            raise Malformed(line.place, f"gres.conf has no key {key}")
+    return {key.lower(): value for key, value in line.pairs}
+
+
+def _gres_line(values: dict[str, str], nodes: tuple[str, ...] | None, place: Place) -> GresLine:
+    count = None
+    if "count" in values and (count := conffile.count(values["count"])) is None:
+        raise Malformed(place, f"Count={values['count']} is not a number such as 100 or 10G")
+    return GresLine(
+        name=values["name"],
+        type=values.get("type"),
+        files=tuple(conffile.names(values.get("file") or values.get("files", ""), place)),
+        multiple_files=tuple(conffile.names(values.get("multiplefiles", ""), place)),
+        count=count,
+        cores=values.get("cores") or values.get("cpus"),
+        links=values.get("links") or values.get("link"),
+        flags=frozenset(filter(None, values.get("flags", "").lower().split(","))),
+        place=place,
+        nodes=nodes,
+    )
