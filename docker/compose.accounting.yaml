@@ -1,0 +1,28 @@
+# Adds slurmdbd and MariaDB to compose.yaml.
+
+x-host: &host
+  image: ${ATF_ACCOUNTING_IMAGE:-slurm-atf-accounting:24.11}
+  entrypoint: [/src/docker/boot]
+  init: true
+  security_opt: ["no-new-privileges:true"]
+  environment: {ATF_PROFILES: accounting}
+  healthcheck:
+    test: [CMD, /src/docker/healthy]
+    interval: 30s
+    timeout: 20s
+
+services:
+  database:
+    <<: *host
+    hostname: database
+    command: [mariadb]
+    tmpfs: [/var/lib/mysql]
+    volumes: ["database-socket:/run/mysqld"]
+  slurmdbd:
+    <<: *host
+    hostname: slurmdbd
+    command: [slurmdbd]
+    volumes: ["database-socket:/run/mysqld", "key:/etc/munge", "logs:/var/log/slurm"]
+
+volumes:
+  database-socket:
