@@ -19,9 +19,10 @@ MAX_FILES = 1000
 MAX_DEPTH = 50
 
 _BLANK = " \t\r\n\v\f"
-_PAIR = re.compile(r'\s*([\w.]+)\s*[-*+/]?=\s*(?:"([^"]*)"(?=\s|$)|(\S+)|$)', re.ASCII)
+_PAIR = re.compile(r'\s*([\w.]+)\s*[-*+/]?=\s*(?:"([^"]*)"(?=\s|$)|(\S+))', re.ASCII)
 _INCLUDE = re.compile(r"include\s+(\S+)(.*)", re.ASCII | re.IGNORECASE)
 _BEFORE_COMMENT = re.compile(r"(?:[^\\#]|\\.?)*", re.DOTALL)
+_LOOKALIKE = re.compile(r"[\xa0\u2000-\u200b\u202f\ufeff]|(?<==)[\u2018\u201c]")
 _ESCAPE = re.compile(r"\\(.)", re.DOTALL)
 
 
@@ -51,6 +52,17 @@ class Line:
 
     pairs: tuple[tuple[str, str], ...]
     place: Place
+
+    @property
+    def kind(self) -> str:
+        """The first key, in lower case."""
+        return self.pairs[0][0].lower()
+
+    def require_single(self) -> None:
+        """Only the lines that describe a node, a partition or a device take several keys."""
+        if len(self.pairs) > 1:
+            first, second = self.pairs[0][0], self.pairs[1][0]
+            raise Malformed(self.place, f"{second}= cannot follow {first}= on one line")
 
 
 def read(path: Path, *, cluster_name: str = "") -> list[Line]:
@@ -97,8 +109,10 @@ class _Reader:
 
     def _included(self, name: str, chain: tuple[Place, ...]) -> Path:
         path = self._folder / name.replace("%c", self._cluster_name)
-        if Path(name).is_absolute():
-            path = self._copy_of(path)
+        if "*" in name:
+            raise Malformed(chain[-1], "Include takes no wildcard; name each file on its own line")
+        if Path(name).is_absolute() and chain[-1].path.is_relative_to(self._folder):
+            path = self._copy_of(path, chain[-1].path)
         if any(_same_file(path, place.path) for place in chain):
             loop = " -> ".join([*map(str, chain), str(path)])
             raise BadInput(f"the Include lines form a loop: {loop}")
@@ -108,14 +122,14 @@ class _Reader:
             raise BadInput(f"{chain[-1]}: too many Include lines; the limit is {limits}")
         return path
 
-    def _copy_of(self, path: Path) -> Path:
+    def _copy_of(self, path: Path, includer: Path) -> Path:
         """In a copy of /etc/slurm, `Include /etc/slurm/nodes.conf` means the copy's file."""
         if path.is_relative_to(self._folder.absolute()):
             return path
-        tails = (Path(*path.parts[start:]) for start in range(1, len(path.parts)))
-        copies = [self._folder / tail for tail in tails if _is_file(self._folder / tail)]
-        deployed = _is_file(path) and not any(_is_file(up / "slurm.conf") for up in path.parents)
-        return copies[0] if copies and not deployed else path
+        if _is_file(path) and not any(_is_file(above / "slurm.conf") for above in path.parents):
+            return path
+        copies = (self._folder.joinpath(*path.parts[start:]) for start in range(1, len(path.parts)))
+        return next((copy for copy in copies if _is_file(copy) and copy != includer), path)
 
     def _text(self, path: Path, includers: tuple[Place, ...]) -> str:
         subject = f"{path}, included at {includers[-1]}" if includers else str(path)
@@ -136,6 +150,8 @@ class _Reader:
             raise Malformed(
                 Place(path, 1), "Slurm cannot read the byte-order mark; save the file without it"
             )
+        if b"\r" in data.rstrip() and b"\n" not in data:
+            raise Malformed(Place(path, 1), "the lines end in CR alone; Slurm needs LF or CRLF")
         return data.decode(errors="replace")
 
 
@@ -170,6 +186,10 @@ def _pairs(text: str, place: Place) -> tuple[tuple[str, str], ...]:
     while match := _PAIR.match(text, position):
         pairs.append((match[1], match[2] or match[3] or ""))
         position = match.end()
+    if lookalike := _LOOKALIKE.search(text):
+        raise Malformed(place, f"{lookalike[0]!a} looks like a space or a quote, but not to Slurm")
     if rest := text[position:].strip(_BLANK):
+        if _INCLUDE.fullmatch(rest):
+            raise Malformed(place, "Include must stand at the very start of its line")
         raise Malformed(place, f"expected Key=value, found {rest[:60]!a}")
     return tuple(pairs)

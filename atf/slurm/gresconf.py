@@ -32,6 +32,21 @@ class GresLine:
     nodes: tuple[str, ...] | None = None
     """The nodes that the line is limited to."""
 
+    @property
+    def paths(self) -> tuple[str, ...]:
+        """Every device file that the line names."""
+        return self.files + self.multiple_files
+
+    @property
+    def devices(self) -> int:
+        """How many devices stand behind the line. Those of `MultipleFiles` make one."""
+        return 1 if self.multiple_files else len(self.files)
+
+    @property
+    def amount(self) -> int:
+        """The count, or its default."""
+        return (self.devices or 1) if self.count is None else self.count
+
 
 @dataclass(frozen=True)
 class AutoDetect:
@@ -48,23 +63,25 @@ class GresConf:
 
     lines: tuple[GresLine, ...] = ()
     autodetects: tuple[AutoDetect, ...] = ()
+    nameless: tuple[Place, ...] = ()
+    """Lines that Slurm passes over for want of a `Name=`."""
 
     @classmethod
-    def read(cls, path: Path) -> GresConf:
+    def read(cls, path: Path, *, cluster_name: str = "") -> GresConf:
         """Raises BadInput if the file cannot be read or is malformed."""
-        lines, autodetects = [], []
-        for line in conffile.read(path):
+        lines, autodetects, nameless = [], [], []
+        for line in conffile.read(path, cluster_name=cluster_name):
             values = _values(line)
             nodes = None
             if "nodename" in values:
                 nodes = tuple(conffile.names(values["nodename"], line.place))
-            if "autodetect" in values:
+            if "autodetect" in values and line.kind != "name":  # there Slurm ignores it
                 autodetects.append(AutoDetect(values["autodetect"].lower(), line.place, nodes))
             if "name" in values:
                 lines.append(_gres_line(values, nodes, line.place))
             elif "autodetect" not in values or set(values) - {"autodetect", "nodename"}:
-                raise Malformed(line.place, "the line has no Name=")
-        return cls(tuple(lines), tuple(autodetects))
+                nameless.append(line.place)
+        return cls(tuple(lines), tuple(autodetects), tuple(nameless))
 
     def for_node(self, name: str) -> list[GresLine]:
         """The lines that apply to a node, in the file's order."""
@@ -93,6 +110,12 @@ def _values(line: Line) -> dict[str, str]:
     for key, _ in line.pairs:
         if key.lower() not in _KEYS:
             raise Malformed(line.place, f"gres.conf has no key {key}")
+        if key.lower() == "nodename" and line.kind != "nodename":
+            raise Malformed(line.place, "NodeName= must come first on its line")
+    if line.kind == "autodetect":
+        line.require_single()
+    elif line.kind not in ("name", "nodename"):
+        raise Malformed(line.place, "the line must start with NodeName= or Name=")
     return {key.lower(): value for key, value in line.pairs}
 
 

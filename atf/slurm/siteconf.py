@@ -1,0 +1,91 @@
+"""A site's slurm.conf and gres.conf taken together, as each slurmd takes them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from atf.errors import BadInput
+from atf.slurm.gresconf import AutoDetect, GresConf, GresLine
+from atf.slurm.slurmconf import Declared, NodeLine, SlurmConf
+
+SHARED = ("mps", "shard")
+
+
+@dataclass(frozen=True)
+class NodeGroup:
+    """Nodes to which the same lines of both files apply."""
+
+    names: tuple[str, ...]
+    node: NodeLine
+    lines: tuple[GresLine, ...]
+    autodetect: AutoDetect | None
+
+    def declared(self, name: str) -> list[Declared]:
+        """What `Gres=` promises of a resource."""
+        return [item for item in self.node.gres if item.name == name and item.count]
+
+    def promised(self, name: str) -> int:
+        """The sum of those counts."""
+        return sum(item.count or 0 for item in self.declared(name))
+
+    def lines_of(self, name: str) -> list[GresLine]:
+        return [line for line in self.lines if line.name == name]
+
+    def used(self, name: str) -> list[GresLine]:
+        """The lines with devices that Slurm takes, cut down to what `Gres=` asks for."""
+        wanted: dict[str, int] = defaultdict(int)
+        for item in self.declared(name):
+            wanted[(item.type or "").lower()] += item.count or 0
+        used = []
+        for line in self.lines_of(name):
+            kind = "" if "" in wanted else (line.type or "").lower()
+            if taken := min(line.devices, wanted.get(kind, 0)):
+                wanted[kind] -= taken
+                used.append(dataclasses.replace(line, files=line.files[:taken], count=None))
+        return used
+
+
+@dataclass(frozen=True)
+class SiteConf:
+    """The two files that decide how GPUs are handed out."""
+
+    slurm: SlurmConf
+    gres: GresConf
+    gres_path: Path
+    has_gres_file: bool
+
+    @classmethod
+    def read(cls, where: Path) -> SiteConf:
+        """Read a folder, or a slurm.conf of any name with the gres.conf beside it."""
+        try:
+            slurm_path = where / "slurm.conf" if where.is_dir() else where
+            gres_path = slurm_path.with_name("gres.conf")
+            has_gres_file = gres_path.is_symlink() or gres_path.exists()
+        except OSError as error:
+            raise BadInput(f"cannot read {where}: {error.strerror}") from None
+        if slurm_path == gres_path:
+            slurm_path = slurm_path.with_name("slurm.conf")
+        slurm = SlurmConf.read(slurm_path)
+        gres = GresConf()
+        if has_gres_file:
+            gres = GresConf.read(gres_path, cluster_name=slurm.value("ClusterName").lower())
+        return cls(slurm, gres, gres_path, has_gres_file)
+
+    @cached_property
+    def groups(self) -> list[NodeGroup]:
+        """Every node, in the order of slurm.conf."""
+        groups = []
+        for node in self.slurm.nodes:
+            alike: dict[tuple[int, ...], list[str]] = defaultdict(list)
+            for name in node.names:
+                applying = (*self.gres.for_node(name), self.gres.autodetect_for(name))
+                alike[tuple(map(id, applying))].append(name)
+            for names in alike.values():
+                lines = tuple(self.gres.for_node(names[0]))
+                autodetect = self.gres.autodetect_for(names[0])
+                groups.append(NodeGroup(tuple(names), node, lines, autodetect))
+        return groups

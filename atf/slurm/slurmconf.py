@@ -1,0 +1,197 @@
+"""slurm.conf: a cluster's settings, nodes and partitions."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from atf.errors import BadInput
+from atf.slurm import conffile, hostlist
+from atf.slurm.conffile import Line, Malformed, Place
+
+_NODE_KEYS = {
+    "bcastaddr", "boards", "corespeccount", "corespersocket", "cpubind", "cpus", "cpuspeclist",
+    "feature", "features", "gres", "gresconf", "memspeclimit", "nodeaddr", "nodehostname",
+    "nodename", "parameters", "port", "procs", "realmemory", "reason", "restrictedcorespergpu",
+    "sockets", "socketsperboard", "state", "suspendtime", "threadspercore", "tmpdisk", "topology",
+    "tresweights", "weight",
+}  # fmt: skip
+_NODE_NUMBERS = {
+    "boards", "corespersocket", "cpus", "procs", "sockets", "socketsperboard", "threadspercore",
+}  # fmt: skip
+_OTHER_RECORDS = {"downnodes", "frontendname", "nodeset", "poweraction"}
+MAX_NODES = 4 * hostlist.MAX_NAMES
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One `Key=value`, the key as typed."""
+
+    key: str
+    value: str
+    place: Place
+
+    @property
+    def members(self) -> list[str]:
+        """The value as a comma list."""
+        return [member for member in self.value.split(",") if member]
+
+
+@dataclass(frozen=True)
+class Declared:
+    """One item of a node's `Gres=`. `count` is None where Slurm cannot read it."""
+
+    name: str
+    type: str | None
+    count: int | None
+    text: str
+
+
+@dataclass(frozen=True)
+class Topology:
+    """A node's processors, with Slurm's defaults for what its line leaves out."""
+
+    sockets: int
+    cores_per_socket: int
+    threads_per_core: int
+    cpus: int
+
+    @property
+    def cores(self) -> int:
+        return self.sockets * self.cores_per_socket
+
+
+@dataclass(frozen=True)
+class Record:
+    """A line with several keys, over those of the `DEFAULT` lines before it."""
+
+    settings: Mapping[str, Setting]
+    """By key in lower case."""
+    place: Place
+
+    def value(self, key: str) -> str:
+        """The value, or nothing. Case is ignored."""
+        setting = self.settings.get(key.lower())
+        return setting.value if setting else ""
+
+    def place_of(self, key: str) -> Place:
+        """Where the key is set, or else where it could be."""
+        setting = self.settings.get(key.lower())
+        return setting.place if setting else self.place
+
+
+@dataclass(frozen=True)
+class NodeLine(Record):
+    """A `NodeName=` line."""
+
+    names: tuple[str, ...]
+
+    @property
+    def gres(self) -> list[Declared]:
+        items = re.sub(r"\([^()]*\)", "", self.value("Gres")).split(",")
+        return [_declared(item) for item in items if item]
+
+    @property
+    def topology(self) -> Topology:
+        number = {key: int(self.value(key) or 0) for key in _NODE_NUMBERS}
+        boards = number["boards"] or 1
+        cores, threads = number["corespersocket"] or 1, number["threadspercore"] or 1
+        cpus = number["cpus"] or number["procs"]
+        sockets = number["socketsperboard"] * boards or number["sockets"]
+        sockets = sockets or max(boards, cpus // (cores * threads))
+        if cpus not in (sockets, sockets * cores):
+            cpus = sockets * cores * threads
+        return Topology(sockets, cores, threads, cpus)
+
+
+@dataclass(frozen=True)
+class SlurmConf(Record):
+    """A slurm.conf with its includes. Of a repeated setting the last counts."""
+
+    nodes: tuple[NodeLine, ...]
+    partitions: tuple[Record, ...]
+    others: tuple[Record, ...]
+    """Node sets, down nodes and the like."""
+
+    @classmethod
+    def read(cls, path: Path) -> SlurmConf:
+        """Raises BadInput if the file cannot be read or is malformed."""
+        lines = conffile.read(path)
+        settings, others = {}, []
+        for line in lines:
+            if line.kind in _OTHER_RECORDS:
+                others.append(Record(_settings(line), line.place))
+            elif line.kind not in ("nodename", "partitionname"):
+                line.require_single()
+                settings.update(_settings(line))
+        partitions = tuple(_records(lines, "partitionname"))
+        return cls(settings, Place(path, 1), tuple(_nodes(lines)), partitions, tuple(others))
+
+    def members(self, key: str) -> list[str]:
+        """A setting as a comma list."""
+        setting = self.settings.get(key.lower())
+        return setting.members if setting else []
+
+    def nodes_of(self, partition: Record) -> set[str]:
+        """The nodes of a partition, with `ALL` and node sets spelt out."""
+        sets = {other.value("NodeSet"): other for other in self.others if other.value("NodeSet")}
+        found: set[str] = set()
+        for name in conffile.names(partition.value("Nodes"), partition.place):
+            if name.upper() == "ALL":
+                found.update(name for line in self.nodes for name in line.names)
+            elif name in sets:
+                found.update(self._nodes_of_set(sets[name]))
+            else:
+                found.add(name)
+        return found
+
+    def _nodes_of_set(self, node_set: Record) -> Iterator[str]:
+        listed = node_set.value("Nodes")
+        yield from conffile.names(listed, node_set.place)
+        for line in self.nodes:
+            features = (line.value("Features") or line.value("Feature")).split(",")
+            if listed.upper() == "ALL" or node_set.value("Feature") in filter(None, features):
+                yield from line.names
+
+
+def _settings(line: Line) -> dict[str, Setting]:
+    return {key.lower(): Setting(key, value, line.place) for key, value in line.pairs}
+
+
+def _records(lines: list[Line], kind: str) -> Iterator[Record]:
+    defaults: dict[str, Setting] = {}
+    for line in lines:
+        if line.kind == kind:
+            settings = defaults | _settings(line)
+            if settings[kind].value.upper() == "DEFAULT":
+                defaults = settings
+            else:
+                yield Record(settings, line.place)
+
+
+def _nodes(lines: list[Line]) -> Iterator[NodeLine]:
+    total = 0
+    for record in _records(lines, "nodename"):
+        for key, setting in record.settings.items():
+            if key not in _NODE_KEYS:
+                raise Malformed(setting.place, f"a NodeName line has no key {setting.key}")
+            if key in _NODE_NUMBERS and not _is_small_number(setting.value):
+                problem = f"{setting.key}={setting.value} is not a number below 65,536"
+                raise Malformed(setting.place, problem)
+        names = tuple(conffile.names(record.value("NodeName"), record.place))
+        total += len(names)
+        if total > MAX_NODES:
+            raise BadInput(f"{record.place}: more than {MAX_NODES:,} nodes, which is the limit")
+        yield NodeLine(record.settings, record.place, names)
+
+
+def _is_small_number(text: str) -> bool:
+    return bool(re.fullmatch(r"[0-9]{1,5}", text)) and int(text) < 65_536
+
+
+def _declared(text: str) -> Declared:
+    name, *rest = (part for part in text.split(":") if part != "no_consume" or part == text)
+    count = conffile.count(rest.pop()) if rest and rest[-1][:1].isdigit() else 1
+    return Declared(name, rest[0] if rest else None, count if len(rest) < 2 else None, text)
