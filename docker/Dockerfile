@@ -11,7 +11,8 @@ RUN printf '%s\n' 'Acquire::Check-Valid-Until "false";' 'Acquire::Languages "non
         > /etc/apt/apt.conf.d/90slurm-atf \
     && apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y \
-        systemd-standalone-sysusers munge procps python3-venv slurm-client slurmctld slurmd \
+        mount munge procps python3-venv slurm-client slurmctld slurmd \
+        systemd-standalone-sysusers \
     # The package makes a key as it is installed. Ours is made when a cluster starts.
     && rm -rf /etc/munge/munge.key /var/lib/apt/lists/* /var/cache/apt/archives/*.deb \
     && useradd --create-home --uid 1000 --shell /bin/bash tester \

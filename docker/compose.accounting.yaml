@@ -4,6 +4,7 @@ x-host: &host
   image: ${ATF_ACCOUNTING_IMAGE:-slurm-atf-accounting:24.11}
   entrypoint: [/src/docker/boot]
   init: true
+  dns_opt: ["timeout:1"]
   security_opt: ["no-new-privileges:true"]
   environment: {ATF_PROFILES: accounting}
   healthcheck:

@@ -4,6 +4,8 @@ x-host: &host
   image: ${ATF_IMAGE:-slurm-atf-suite:24.11}
   entrypoint: [/src/docker/boot]
   init: true
+  # The engine leaves a question for an unknown name unanswered.
+  dns_opt: ["timeout:1"]
   security_opt: ["no-new-privileges:true"]
   # Slurm closes every possible descriptor before it starts a task.
   ulimits: {nofile: 8192}
