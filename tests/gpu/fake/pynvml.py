@@ -1,0 +1,77 @@
+"""The part of nvidia-ml-py that atf uses. A handle is a card's index."""
+
+from types import SimpleNamespace
+
+import fake_machine as machine
+
+NVML_ERROR_NOT_SUPPORTED = 3
+NVML_ERROR_NO_PERMISSION = 4
+NVML_ERROR_DRIVER_NOT_LOADED = 9
+NVML_ERROR_LIBRARY_NOT_FOUND = 12
+NVML_ERROR_FUNCTION_NOT_FOUND = 13
+NVML_ERROR_GPU_IS_LOST = 15
+nvmlMemory_v2 = 0x02000028
+
+
+class NVMLError(Exception):
+    def __init__(self, value, text):
+        super().__init__(text)
+        self.value = value
+
+
+def nvmlInit():
+    if machine.setting("no_driver"):
+        raise NVMLError(NVML_ERROR_LIBRARY_NOT_FOUND, "NVML Shared Library Not Found")
+
+
+def nvmlDeviceGetCount():
+    return machine.setting("cards")
+
+
+def nvmlDeviceGetHandleByIndex(index):
+    return index
+
+
+def nvmlDeviceGetUUID(card):
+    return machine.uuid(card)
+
+
+def nvmlDeviceGetName(card):
+    return "Fake GPU"
+
+
+def nvmlDeviceGetMinorNumber(card):
+    return card
+
+
+def nvmlDeviceGetMigMode(card):
+    raise NVMLError(NVML_ERROR_NOT_SUPPORTED, "Not Supported")
+
+
+def nvmlDeviceGetUtilizationRates(card):
+    if machine.setting("lost") == card:
+        raise NVMLError(NVML_ERROR_GPU_IS_LOST, "GPU is lost")
+    if machine.setting("no_utilisation"):
+        raise NVMLError(NVML_ERROR_NOT_SUPPORTED, "Not Supported")
+    return SimpleNamespace(gpu=100 if machine.busy(card) else machine.setting("utilisation", 0))
+
+
+def nvmlDeviceGetMemoryInfo(card, version):
+    return SimpleNamespace(used=machine.used(card), total=machine.TOTAL)
+
+
+def nvmlDeviceGetComputeRunningProcesses(card):
+    return _processes(machine.uses(card))
+
+
+def nvmlDeviceGetGraphicsRunningProcesses(card):
+    return []
+
+
+def nvmlDeviceGetMPSComputeRunningProcesses(card):
+    return _processes(use for use in machine.uses(card) if use["mps"])
+
+
+def _processes(uses):
+    offset = 2**22 if machine.setting("in_container") else 0
+    return [SimpleNamespace(pid=use["pid"] + offset, usedGpuMemory=use["memory"]) for use in uses]
