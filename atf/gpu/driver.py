@@ -28,6 +28,24 @@ class Device:
     def __str__(self) -> str:
         return f"cuda:{self.ordinal}"
 
+    @property
+    def multiprocessors(self) -> int:
+        """As many as this process may use: under MPS, its share of them."""
+        return self._attribute("MULTIPROCESSOR_COUNT")
+
+    @property
+    def is_mps_client(self) -> bool | None:
+        """None where the driver is too old to say (before CUDA 12.3)."""
+        try:
+            return bool(self._attribute("MPS_ENABLED"))
+        except DeviceFailed:
+            return None
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(_api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        handle = _call("cuDeviceGet", self.ordinal, on=self)
+        return int(_call("cuDeviceGetAttribute", attribute, handle, on=self))
+
 
 def visible_devices() -> list[Device]:
     """What CUDA_VISIBLE_DEVICES, the cgroup and any MPS daemon leave to this process."""
@@ -83,18 +101,6 @@ class Context:
                 time.sleep(0.001)
         _api().cuDevicePrimaryCtxRelease(self._handle)
 
-    @property
-    def multiprocessors(self) -> int:
-        return self._attribute("MULTIPROCESSOR_COUNT")
-
-    @property
-    def is_mps_client(self) -> bool | None:
-        """None where the driver is too old to say (before CUDA 12.3)."""
-        try:
-            return bool(self._attribute("MPS_ENABLED"))
-        except DeviceFailed:
-            return None
-
     def memory(self) -> tuple[int, int]:
         """Free and total bytes."""
         free, total = self._call("cuMemGetInfo")
@@ -145,10 +151,6 @@ class Context:
         _check(status, "cuEventQuery", self.device)
         self._call("cuEventDestroy", mark)
         return True
-
-    def _attribute(self, name: str) -> int:
-        attribute = getattr(_api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(self._call("cuDeviceGetAttribute", attribute, self._handle))
 
     def _call(self, function: str, *arguments: object) -> Any:
         _call("cuCtxSetCurrent", self._context, on=self.device)
