@@ -17,7 +17,10 @@ MAX_BYTES = 32 * 2**20
 MAX_FILES = 1000
 """The most files that one file may include, directly or not."""
 MAX_DEPTH = 50
+MAX_NAMES = 1_000_000
+"""The most names that all the lists of a file may stand for together."""
 
+_LIST_KEYS = {"file", "files", "multiplefiles", "nodename"}
 _BLANK = " \t\r\n\v\f"
 _PAIR = re.compile(r'\s*([\w.]+)\s*[-*+/]?=\s*(?:"([^"]*)"(?=\s|$)|(\S+))', re.ASCII)
 _INCLUDE = re.compile(r"include\s+(\S+)(.*)", re.ASCII | re.IGNORECASE)
@@ -74,6 +77,8 @@ def names(text: str, place: Place) -> list[str]:
     """Expand a bracket list, blaming `place` if it cannot be."""
     try:
         return hostlist.expand(text)
+    except hostlist.TooManyNames as error:
+        raise BadInput(f"{place}: {error}") from None
     except BadInput as error:
         raise Malformed(place, str(error)) from None
 
@@ -86,12 +91,18 @@ def count(text: str) -> int | None:
     return int(match[1]) << 10 * " kmgtp".index(match[2] or " ")
 
 
+def printable(text: str) -> str:
+    """A file's or a cluster's text must not steer the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
 class _Reader:
     def __init__(self, folder: Path, cluster_name: str) -> None:
         self._folder = folder
         self._cluster_name = cluster_name
         self._files = 0
         self._bytes = 0
+        self._names = 0
 
     def lines(self, path: Path, includers: tuple[Place, ...]) -> Iterator[Line]:
         for number, text in _logical_lines(self._text(path, includers)):
@@ -103,9 +114,16 @@ class _Reader:
                 yield from self.lines(self._included(include[1], chain), chain)
             elif pairs := _pairs(text, place):
                 for key, value in pairs:
-                    if key.lower() == "clustername":
-                        self._cluster_name = value.lower()
+                    self._take_note(key.lower(), value, place)
                 yield Line(pairs, place)
+
+    def _take_note(self, key: str, value: str, place: Place) -> None:
+        if key == "clustername":
+            self._cluster_name = value.lower()
+        elif key in _LIST_KEYS:
+            self._names += len(names(value, place))
+            if self._names > MAX_NAMES:
+                raise BadInput(f"{place}: the lists pass {MAX_NAMES:,} names, which is the limit")
 
     def _included(self, name: str, chain: tuple[Place, ...]) -> Path:
         path = self._folder / name.replace("%c", self._cluster_name)

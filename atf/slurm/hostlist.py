@@ -19,6 +19,10 @@ _RANGE = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
 _Range = tuple[range, int]
 
 
+class TooManyNames(BadInput):
+    """The list may be sound, but it is past `MAX_NAMES`."""
+
+
 def expand(text: str) -> list[str]:
     """The names that `text` stands for, in Slurm's order, repeats included."""
     if re.search(r"[\[\]]", _BRACKET.sub("", text)):
@@ -29,7 +33,8 @@ def expand(text: str) -> list[str]:
         brackets = [[_range(part, text) for part in body.split(",")] for body in pieces[1::2]]
         size = math.prod(sum(len(numbers) for numbers, _ in ranges) for ranges in brackets)
         if len(names) + size > MAX_NAMES:
-            raise _refusal(text, f"it stands for more than {MAX_NAMES:,} names, which is the limit")
+            why = f"it stands for more than {MAX_NAMES:,} names, which is the limit"
+            raise _refusal(text, why, TooManyNames)
         names += _combine(pieces[::2], brackets)
     return names
 
@@ -85,6 +90,6 @@ def _runs(numbers: list[str]) -> str:
     return ",".join(first if first == last else f"{first}-{last}" for first, last in runs)
 
 
-def _refusal(text: str, why: str) -> BadInput:
+def _refusal(text: str, why: str, kind: type[BadInput] = BadInput) -> BadInput:
     shown = text if len(text) <= 80 else text[:77] + "..."
-    return BadInput(f"cannot read the list {shown!r}: {why}")
+    return kind(f"cannot read the list {shown!r}: {why}")

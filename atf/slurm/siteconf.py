@@ -9,10 +9,9 @@ from functools import cached_property
 from pathlib import Path
 
 from atf.errors import BadInput
+from atf.slurm import conffile
 from atf.slurm.gresconf import AutoDetect, GresConf, GresLine
 from atf.slurm.slurmconf import Declared, NodeLine, SlurmConf
-
-SHARED = ("mps", "shard")
 
 
 @dataclass(frozen=True)
@@ -89,3 +88,19 @@ class SiteConf:
                 autodetect = self.gres.autodetect_for(names[0])
                 groups.append(NodeGroup(tuple(names), node, lines, autodetect))
         return groups
+
+    @cached_property
+    def declared_names(self) -> set[str]:
+        """The resources that some node's `Gres=` has."""
+        return {item.name for node in self.slurm.nodes for item in node.gres}
+
+    @cached_property
+    def confines_devices(self) -> bool:
+        """Whether jobs can open their own devices only, as far as cgroup.conf can be read."""
+        try:
+            lines = conffile.read(self.gres_path.with_name("cgroup.conf"))
+        except BadInput:
+            return False
+        values = {line.kind: line.pairs[0][1].lower() for line in lines}
+        constrained = values.get("constraindevices") in ("yes", "true", "up", "1")
+        return constrained and "cgroup" in self.slurm.value("TaskPlugin")

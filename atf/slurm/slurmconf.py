@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
-from atf.errors import BadInput
-from atf.slurm import conffile, hostlist
+from atf.slurm import conffile
 from atf.slurm.conffile import Line, Malformed, Place
 
 _NODE_KEYS = {
@@ -22,7 +22,6 @@ _NODE_NUMBERS = {
     "boards", "corespersocket", "cpus", "procs", "sockets", "socketsperboard", "threadspercore",
 }  # fmt: skip
 _OTHER_RECORDS = {"downnodes", "frontendname", "nodeset", "poweraction"}
-MAX_NODES = 4 * hostlist.MAX_NAMES
 
 
 @dataclass(frozen=True)
@@ -88,10 +87,16 @@ class NodeLine(Record):
 
     names: tuple[str, ...]
 
-    @property
+    @cached_property
     def gres(self) -> list[Declared]:
         items = re.sub(r"\([^()]*\)", "", self.value("Gres")).split(",")
         return [_declared(item) for item in items if item]
+
+    @property
+    def features(self) -> list[str]:
+        return [
+            name for name in (self.value("Features") or self.value("Feature")).split(",") if name
+        ]
 
     @property
     def topology(self) -> Topology:
@@ -151,8 +156,7 @@ class SlurmConf(Record):
         listed = node_set.value("Nodes")
         yield from conffile.names(listed, node_set.place)
         for line in self.nodes:
-            features = (line.value("Features") or line.value("Feature")).split(",")
-            if listed.upper() == "ALL" or node_set.value("Feature") in filter(None, features):
+            if listed.upper() == "ALL" or node_set.value("Feature") in line.features:
                 yield from line.names
 
 
@@ -172,7 +176,6 @@ def _records(lines: list[Line], kind: str) -> Iterator[Record]:
 
 
 def _nodes(lines: list[Line]) -> Iterator[NodeLine]:
-    total = 0
     for record in _records(lines, "nodename"):
         for key, setting in record.settings.items():
             if key not in _NODE_KEYS:
@@ -181,9 +184,6 @@ def _nodes(lines: list[Line]) -> Iterator[NodeLine]:
                 problem = f"{setting.key}={setting.value} is not a number below 65,536"
                 raise Malformed(setting.place, problem)
         names = tuple(conffile.names(record.value("NodeName"), record.place))
-        total += len(names)
-        if total > MAX_NODES:
-            raise BadInput(f"{record.place}: more than {MAX_NODES:,} nodes, which is the limit")
         yield NodeLine(record.settings, record.place, names)
 
 

@@ -1,0 +1,61 @@
+"""`atf doctor`."""
+
+from __future__ import annotations
+
+import json
+import re
+from pathlib import Path
+
+import click
+
+from atf.cluster import attached
+from atf.doctor import diagnose, text
+from atf.doctor.finding import Diagnosis
+from atf.errors import AtfError
+from atf.slurm.version import Version
+
+
+def _version(context: click.Context, option: click.Parameter, value: str | None) -> Version | None:
+    if value is None:
+        return None
+    if not re.fullmatch(r"[0-9]{2}\.(0?[1-9]|1[0-2])(\.[0-9]{1,3})?", value):
+        raise click.BadParameter(f"{value!r} is not a Slurm version such as 24.11 or 24.11.5")
+    return Version.parse(value)
+
+
+@click.command()
+@click.option(
+    "--conf",
+    type=click.Path(readable=False, path_type=Path),
+    metavar="DIR",
+    help="Read slurm.conf and gres.conf in DIR, and ask no cluster.",
+)
+@click.option(
+    "--slurm-version",
+    callback=_version,
+    metavar="VERSION",
+    help="Check for this Slurm, as before an upgrade. The default is the present one.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
+def command(conf: Path | None, slurm_version: Version | None, as_json: bool) -> None:
+    """Find what is wrong with a cluster's GPU configuration.
+
+    Submits no job and changes nothing. Exits with 0 if the configuration is healthy, 1 if errors
+    were found, and 2 if it could not be checked.
+    """
+    diagnosis = diagnose.of_files(conf, slurm_version) if conf else _of_cluster(slurm_version)
+    if as_json:
+        click.echo(json.dumps(diagnosis.as_json(), indent=2))
+    else:
+        for line, colour in text.report(diagnosis):
+            click.secho(line, fg=colour or None)
+    raise SystemExit(diagnosis.exit_code)
+
+
+def _of_cluster(version: Version | None) -> Diagnosis:
+    try:
+        slurm = attached.connect()
+    except AtfError as error:
+        advice = f"{error}. To check files without a cluster, use --conf DIR"
+        return Diagnosis("the cluster", version, unchecked=(advice,))
+    return diagnose.of_cluster(slurm, version)

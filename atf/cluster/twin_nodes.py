@@ -1,0 +1,109 @@
+"""A group of a site's nodes as the nodes of a sandbox, faults included."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+
+from atf.cluster.shape import NodeShape
+from atf.cluster.twin_settings import GPU_GRES, fits
+from atf.errors import BadInput
+from atf.slurm.conffile import Place
+from atf.slurm.gresconf import GresLine
+from atf.slurm.siteconf import NodeGroup
+
+CARRIED_KEYS = frozenset({
+    "boards", "corespersocket", "cpus", "feature", "features", "gres", "nodename", "procs",
+    "realmemory", "sockets", "socketsperboard", "threadspercore",
+})  # fmt: skip
+_MAX_DEVICES = 1024
+_FLAG_OF_DETECTION = {
+    "nvml": "nvidia_gpu_env",
+    "nvidia": "nvidia_gpu_env",
+    "rsmi": "amd_gpu_env",
+    "oneapi": "intel_gpu_env",
+}
+
+
+def gpu_shape(group: NodeGroup) -> NodeShape:
+    """All that makes the group's GPUs what they are. Nodes that are alike give equal shapes."""
+    node, place = group.node.topology, group.node.place_of("Gres")
+    items = [item for item in group.node.gres if item.name.lower() in GPU_GRES]
+    lines = [line for line in group.lines if line.name.lower() in GPU_GRES]
+    if max(group.promised("gpu"), sum(len(line.paths) for line in lines)) > _MAX_DEVICES:
+        raise BadInput(f"{place}: a twin's node has at most {_MAX_DEVICES} device files")
+    if is_guessed(group):
+        lines = [*_as_detected(group), *(line for line in lines if line.name != "gpu")]
+    elif group.autodetect:
+        lines = [_with_vendor_flag(line, group) if line.name == "gpu" else line for line in lines]
+    stand_ins = _stand_ins(lines)
+    gres = ",".join(_plain(item.text, place) for item in items)
+    # Where CPUs= counts cores, Slurm schedules no threads.
+    threads = node.threads_per_core if node.cpus > node.cores else 1
+    try:
+        return NodeShape(
+            gres=gres,
+            cpus=node.cores * threads,
+            sockets=node.sockets,
+            threads=threads,
+            gres_conf=tuple(_text(line, stand_ins) for line in lines),
+        )
+    except BadInput as error:
+        raise BadInput(f"cannot build a twin of the nodes at {group.node.place}: {error}") from None
+
+
+def is_guessed(group: NodeGroup) -> bool:
+    """Whether the GPUs are known only to AutoDetect, which has no hardware to look at here."""
+    named = sum(line.devices for line in group.used("gpu"))
+    return bool(group.autodetect) and named < group.promised("gpu")
+
+
+def _as_detected(group: NodeGroup) -> Iterator[GresLine]:
+    numbers = itertools.count()
+    flags = next((line.flags for line in group.lines_of("gpu")), frozenset())
+    for item in group.declared("gpu"):
+        files = tuple(f"/dev/nvidia{next(numbers)}" for _ in range(item.count or 0))
+        line = GresLine("gpu", item.type, files, (), None, None, None, flags, group.node.place)
+        yield _with_vendor_flag(line, group)
+
+
+def _with_vendor_flag(line: GresLine, group: NodeGroup) -> GresLine:
+    flag = _FLAG_OF_DETECTION.get(group.autodetect.method if group.autodetect else "")
+    if not flag or any(
+        name.endswith("_env") for gpu in group.lines_of("gpu") for name in gpu.flags
+    ):
+        return line
+    return dataclasses.replace(line, flags=line.flags | {flag})
+
+
+def _stand_ins(lines: list[GresLine]) -> dict[str, str]:
+    """A stand-in for each path. Only the number at its end, which Slurm reads, is kept."""
+    stems: dict[str, str] = {}
+    stand_ins = {}
+    for path in (path for line in lines for path in line.paths):
+        stem = path[:-9] + path[-9:].rstrip("0123456789")
+        name = stems.setdefault(stem, f"other{len(stems)}_" if stems else "gpu")
+        stand_ins[path] = f"{{dev}}/{name}{path.removeprefix(stem)}"
+    return stand_ins
+
+
+def _text(line: GresLine, stand_ins: dict[str, str]) -> str:
+    fields = {
+        "Name": line.name,
+        "Type": _plain(line.type, line.place),
+        "File": ",".join(stand_ins[path] for path in line.files),
+        "MultipleFiles": ",".join(stand_ins[path] for path in line.multiple_files),
+        "Count": "" if line.count is None else str(line.count),
+        "Cores": _plain(line.cores, line.place),
+        "Links": _plain(line.links, line.place),
+        "Flags": _plain(",".join(sorted(line.flags)), line.place),
+    }
+    return " ".join(f"{key}={value}" for key, value in fields.items() if value)
+
+
+def _plain(value: str | None, place: Place) -> str:
+    """A value that can be written into a file of ours without becoming more than a value."""
+    if not fits(r"[\w.,:+\[\]-]*", value or ""):
+        raise BadInput(f"{place}: a twin takes only letters, digits and .,:+-_[] in {value!r}")
+    return value or ""

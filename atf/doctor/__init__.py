@@ -1,0 +1,1 @@
+"""Findings about a cluster's GPU configuration."""

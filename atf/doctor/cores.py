@@ -1,0 +1,83 @@
+"""`Cores=`, whose rule has been tightened twice."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from atf.doctor.finding import Finding, error, series, stopper, warning
+from atf.slurm.gres import SHARED
+from atf.slurm.gresconf import GresLine
+from atf.slurm.siteconf import NodeGroup, SiteConf
+from atf.slurm.slurmconf import Topology
+from atf.slurm.version import Version
+
+WHOLE_SOCKETS_SINCE = (24, 11)
+ONE_SOCKET_SINCE = (26, 5)
+
+_RANGE = re.compile(r"([0-9]{1,5})(?:-([0-9]{1,5})(?::([1-9][0-9]{0,4}))?)?")
+
+
+def check(site: SiteConf, group: NodeGroup, name: str, version: Version) -> Iterator[Finding]:
+    if name in SHARED:
+        return  # shares take the cores of their GPU
+    # Without these keys the sockets are the hardware's, which no file shows.
+    sure = any(map(group.node.value, ("Sockets", "SocketsPerBoard", "CoresPerSocket")))
+    sure |= "config_overrides" in site.slurm.value("SlurmdParameters").lower()
+    lines = group.lines_of(name) if group.autodetect else group.used(name)
+    for line in lines:
+        if line.cores:
+            yield from _line(line, group.node.topology, version, sure=sure)
+
+
+def parse(text: str) -> set[int] | None:
+    """The cores of a list such as `0-3,8`, or None if it is not one."""
+    cores: set[int] = set()
+    for part in text.strip("[]").split(","):
+        match = _RANGE.fullmatch(part)
+        if not match or int(match[1]) > int(match[2] or match[1]):
+            return None
+        cores.update(range(int(match[1]), int(match[2] or match[1]) + 1, int(match[3] or 1)))
+    return cores
+
+
+def _line(line: GresLine, node: Topology, version: Version, *, sure: bool) -> Iterator[Finding]:
+    cores = parse(line.cores or "")
+    size = node.cores_per_socket
+    layout = f"{node.sockets} x {size} cores" + ("" if sure else ", as far as slurm.conf says")
+    if cores is None:
+        cause = f"Cores={line.cores} is not a list of core numbers."
+        yield error("cores-syntax", line.place, cause, f"Write a range, such as {_span(0, size)}.")
+        return
+    if max(cores) >= node.cores:
+        cause = f"Cores={line.cores} goes past the last core, {node.cores - 1} ({layout}). "
+        fix = "Count cores, not threads, socket by socket as `lstopo -l` does: "
+        fix += f"socket 0 is {_span(0, size)}."
+        if version >= WHOLE_SOCKETS_SINCE:
+            cause += "The node becomes invalid."
+            yield stopper("cores-out-of-range", line.place, cause, fix, sure=sure)
+        else:
+            cause += "Slurm places jobs as if there were no Cores=."
+            yield (error if sure else warning)("cores-out-of-range", line.place, cause, fix)
+        return
+    sockets = sorted({core // size for core in cores})
+    spans = " or ".join(_span(socket, size) for socket in sockets[:4])
+    fix = f"Write the one socket that the device is attached to ({spans}), or leave Cores= out."
+    if len(cores) != len(sockets) * size:
+        id, since, fault = "cores-part-socket", WHOLE_SOCKETS_SINCE, "is not made of whole sockets"
+    elif 1 < len(sockets) < node.sockets:
+        id, since, fault = "cores-some-sockets", ONE_SOCKET_SINCE, "is neither one socket nor all"
+    else:
+        return
+    cause = f"Cores={line.cores} {fault} ({layout}). "
+    if version >= since:
+        cause += 'The node becomes invalid: "doesn\'t match socket boundaries".'
+        yield stopper(id, line.place, cause, fix, sure=sure)
+    else:
+        cause += f"That works now; Slurm {series(since)} makes the node invalid."
+        yield warning(id, line.place, cause, fix)
+
+
+def _span(socket: int, size: int) -> str:
+    first, last = socket * size, (socket + 1) * size - 1
+    return f"Cores={first}" if size == 1 else f"Cores={first}-{last}"

@@ -1,0 +1,211 @@
+"""Where the nodes' `Gres=` in slurm.conf and the lines of gres.conf disagree."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+from atf.doctor.finding import Finding, error, stopper, warning
+from atf.slurm.gres import SHARED
+from atf.slurm.gresconf import GresLine
+from atf.slurm.siteconf import NodeGroup, SiteConf
+
+_INVALID = 'The node becomes invalid: "count reported lower than configured".'
+
+
+def check_declaration(site: SiteConf, group: NodeGroup) -> Iterator[Finding]:
+    """Judge `Gres=` by itself, and the names of both files against GresTypes."""
+    place, types = group.node.place_of("Gres"), site.slurm.members("GresTypes")
+    for item in group.node.gres:
+        if item.count is None:
+            cause = f"Slurm cannot read {item.text} in Gres=, and refuses jobs that ask for it."
+            yield error("bad-gres", place, cause, "Write NAME:COUNT or NAME:TYPE:COUNT.")
+        elif item.name not in types:
+            yield error(
+                "not-in-grestypes",
+                place,
+                f"Gres= has {item.name}, but GresTypes={','.join(types)} does not. The node "
+                "stays in service, and jobs that ask for it are refused: "
+                '"Invalid generic resource (gres) specification".',
+                f"Add {item.name} to GresTypes, in the same case, and restart the daemons.",
+            )
+    for name in types:
+        if len({item.type is None for item in group.declared(name)}) > 1:
+            cause = f"Gres= has {name} both with and without a type, so slurmd stops."
+            yield stopper("mixed-types", place, cause, f"Give every {name} of the node a type.")
+    declared = {item.name for item in group.node.gres}
+    for line in group.lines:
+        if line.name in types or line.name in declared:
+            continue
+        if line.name.lower() in types:
+            cause = f"Name={line.name} is not {line.name.lower()}: here Slurm minds the case."
+            yield error("name-case", line.place, cause, f"Write Name={line.name.lower()}.")
+        elif line.name == "gpu":
+            yield from _undeclared(site, group, "gpu")
+        else:
+            cause = f"GresTypes does not have {line.name}, so Slurm passes the line over."
+            fix = f"Add {line.name} to GresTypes and to the node's Gres=, or remove the line."
+            yield warning("line-ignored", line.place, cause, fix)
+
+
+def check(site: SiteConf, group: NodeGroup, name: str) -> Iterator[Finding]:
+    """Compare the two files for one resource of GresTypes."""
+    if not any(item.name.lower() == name for item in group.node.gres):
+        yield from _undeclared(site, group, name)
+    elif not group.promised(name):
+        return
+    elif name == "gpu":
+        # With AutoDetect the count is the hardware's, which no file shows.
+        if not group.autodetect:
+            yield from _gpus(site, group)
+    elif name in SHARED:
+        yield from _shares(group, name)
+
+
+def _undeclared(site: SiteConf, group: NodeGroup, name: str) -> Iterator[Finding]:
+    lines = group.lines_of(name)
+    source = lines[0] if lines else group.autodetect if name == "gpu" else None
+    if not source:
+        return
+    # A line for all nodes is common where only the GPU nodes have the file.
+    meant = source.nodes is not None or name not in site.declared_names
+    if not meant and not lines:
+        return
+    amounts: Counter[str] = Counter()
+    for line in lines:
+        amounts[":".join(filter(None, (name, line.type)))] += line.amount
+    gres = ",".join(f"{kind}:{amount}" for kind, amount in amounts.items()) or "gpu:COUNT"
+    fix = f"Add {gres} to the node's Gres="
+    fix += "." if name in site.slurm.members("GresTypes") else f", and {name} to GresTypes."
+    yield (error if meant else warning)(
+        "not-declared",
+        group.node.place,
+        f"{source.place} gives the node {name}, but its Gres= in slurm.conf does not. Slurm does "
+        f"not complain: it shows the node without {name} and runs no {name} job on it.",
+        fix if meant else f"{fix} If it has none, limit that line with NodeName=.",
+    )
+
+
+def _gpus(site: SiteConf, group: NodeGroup) -> Iterator[Finding]:
+    lines, promised = group.lines_of("gpu"), group.promised("gpu")
+    example = _example(group)
+    if not lines:
+        lack = "has no Name=gpu line for this node" if site.has_gres_file else "does not exist"
+        yield stopper(
+            "no-gpu-line",
+            group.node.place_of("Gres"),
+            f"Gres= promises gpu:{promised}, but {site.gres_path} {lack}. {_INVALID}",
+            f"Describe the devices in gres.conf, such as: {example}",
+        )
+    elif not lines[0].devices:
+        yield stopper(
+            "no-file",
+            lines[0].place,
+            f"The line has no File=, and Slurm drops a GPU without a device file. {_INVALID}",
+            f"Name the devices instead of counting them, such as: {example}",
+        )
+    elif mismatches := list(_types(group, lines)):
+        yield from mismatches
+    else:
+        yield from _gpu_counts(group, lines)
+        if not site.confines_devices:
+            yield from _order(group)
+
+
+def _example(group: NodeGroup) -> str:
+    first = group.declared("gpu")[0]
+    numbers = "0" if first.count == 1 else f"[0-{(first.count or 0) - 1}]"
+    return f"Name=gpu{f' Type={first.type}' if first.type else ''} File=/dev/nvidia{numbers}"
+
+
+def _types(group: NodeGroup, lines: list[GresLine]) -> Iterator[Finding]:
+    promised = {item.type for item in group.declared("gpu") if item.type}
+    given = {line.type for line in lines}
+    odd = next((line for line in lines if line.type not in promised), None)
+    if not odd:
+        return
+    for missing in sorted(promised - given):
+        found = f"Type={odd.type}" if odd.type else "no Type="
+        only_case = missing.lower() == (odd.type or "").lower()
+        yield stopper(
+            "type-mismatch",
+            odd.place,
+            f"slurm.conf promises GPUs of type {missing}, but this line has {found}. "
+            + ("The case differs, and the node becomes invalid." if only_case else _INVALID),
+            f"Write Type={missing} here, or change Gres= in slurm.conf to match.",
+        )
+
+
+def _gpu_counts(group: NodeGroup, lines: list[GresLine]) -> Iterator[Finding]:
+    promised: Counter[str] = Counter()
+    for item in group.declared("gpu"):
+        promised[f"gpu:{item.type}" if item.type else "gpu"] += item.count or 0
+    given: dict[str, list[GresLine]] = {kind: [] for kind in promised}
+    for line in lines:
+        given.setdefault("gpu" if "gpu" in promised else f"gpu:{line.type}", []).append(line)
+    for kind, its_lines in given.items():
+        devices = sum(line.devices for line in its_lines)
+        place = its_lines[-1].place if its_lines else group.node.place_of("Gres")
+        figures = f"slurm.conf promises {promised[kind]} of {kind}, and gres.conf names {devices}."
+        if devices < promised[kind]:
+            fix = "Name the missing devices in gres.conf, or lower the count in Gres=."
+            yield stopper("too-few-files", place, f"{figures} {_INVALID}", fix)
+        elif devices > promised[kind]:
+            fix = f"Write {kind}:{devices} in Gres=, unless the rest are held back on purpose."
+            yield warning("unused-gpus", place, f"{figures} No job gets the rest.", fix)
+
+
+def _order(group: NodeGroup) -> Iterator[Finding]:
+    """Slurm numbers GPUs type by type in the order of `Gres=`, whatever their files are called."""
+    numbers: list[int] = []
+    for kind in dict.fromkeys(item.type for item in group.declared("gpu") if item.type):
+        paths = (path for line in group.used("gpu") if line.type == kind for path in line.files)
+        endings = (re.search(r"[0-9]{1,9}$", path) for path in paths)
+        numbers += sorted(int(ending[0]) for ending in endings if ending)
+    if numbers != sorted(numbers):
+        yield warning(
+            "gpu-order",
+            group.node.place_of("Gres"),
+            "Slurm numbers GPUs in the order of the types in Gres=, which here is devices "
+            f"{','.join(map(str, numbers))}. CUDA_VISIBLE_DEVICES then points jobs at other cards "
+            "than they were given.",
+            "List the types in the order of their devices, or set ConstrainDevices=yes.",
+        )
+
+
+def _shares(group: NodeGroup, name: str) -> Iterator[Finding]:
+    place, lines = group.node.place_of("Gres"), group.lines_of(name)
+    if not group.promised("gpu"):
+        cause = f"Gres= has {name} but no gpu to share, so slurmd stops."
+        yield stopper("shares-without-gpu", place, cause, "Add the GPUs to the node's Gres=.")
+        return
+    promised, given = group.promised(name), sum(line.amount for line in lines)
+    figures = f"slurm.conf promises {name}:{promised}, and gres.conf adds up to {given}."
+    fix = f"Make the two agree. Count= is for the whole line, not for each file of a {name} line."
+    if lines and given < promised:
+        yield stopper("share-count", lines[-1].place, f"{figures} slurmd stops.", fix)
+    elif given > promised:
+        yield warning("share-count", lines[-1].place, f"{figures} No job gets the rest.", fix)
+    if not group.autodetect:
+        yield from _share_devices(group, name)
+
+
+def _share_devices(group: NodeGroup, name: str) -> Iterator[Finding]:
+    gpus = group.used("gpu")
+    if not gpus:
+        return
+    unshared = {path for line in gpus for path in line.paths}
+    for line in group.used(name):
+        if stray := [path for path in line.files if path not in unshared]:
+            cause = f"{stray[0]} is not one of the node's GPUs, or has shares already. {_INVALID}"
+            yield stopper("share-file", line.place, cause, "Name each GPU's File= once.")
+        unshared.difference_update(line.files)
+    place = group.node.place_of("Gres")
+    types = {item.type for item in group.declared(name) if item.type}
+    for kind in sorted(types.difference(line.type for line in gpus)):
+        cause = f"Gres= has {name}:{kind}, but no GPU has that type. The node becomes invalid."
+        yield stopper("type-mismatch", place, cause, f"Leave the type out: {name} takes the GPU's.")
+    if len(types) > 1 and not any(line.devices for line in group.lines_of(name)):
+        cause = f"{name} has several types but no File= to tell them apart, so slurmd stops."
+        yield stopper("share-file", place, cause, f"Give each GPU a {name} line with File=.")

@@ -1,0 +1,38 @@
+"""Every finding that follows from slurm.conf and gres.conf."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+
+from atf.doctor import cores, counts, lines, machine, settings
+from atf.doctor.finding import Finding, stopper
+from atf.slurm.conffile import Malformed
+from atf.slurm.siteconf import NodeGroup, SiteConf
+from atf.slurm.version import Version
+
+
+def check(site: SiteConf, version: Version) -> Iterator[Finding]:
+    yield from settings.check(site, version)
+    for group in site.groups:
+        for finding in _group(site, group, version):
+            yield dataclasses.replace(finding, nodes=group.names)
+        yield from machine.check(site, group, version)
+
+
+def malformed(error: Malformed) -> Finding:
+    cause = f"Slurm cannot read this: {error.problem}."
+    return stopper(
+        "syntax", error.place, cause, "Correct the line: no daemon that reads it starts."
+    )
+
+
+def _group(site: SiteConf, group: NodeGroup, version: Version) -> Iterator[Finding]:
+    yield from counts.check_declaration(site, group)
+    for name in dict.fromkeys(site.slurm.members("GresTypes")):
+        faults = list(lines.check(group, name, version))
+        yield from faults
+        # Counting lines that slurmd refuses would only report the same fault again.
+        if not any(fault.stops_node for fault in faults):
+            yield from counts.check(site, group, name)
+        yield from cores.check(site, group, name, version)

@@ -1,0 +1,183 @@
+"""What the controller shows, and how that bears on the findings from files."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from atf.doctor import machine
+from atf.doctor.finding import Finding, stopper, warning
+from atf.slurm import queries
+from atf.slurm.commands import Slurm
+from atf.slurm.conffile import Place
+from atf.slurm.records import NodeRecord
+from atf.slurm.siteconf import SiteConf
+from atf.slurm.slurmconf import NodeLine, Setting, SlurmConf
+from atf.slurm.version import Version
+
+NOWHERE = Place(Path("the controller"), 0)
+"""The place of what is known from the controller and not from a file."""
+
+_ASLEEP = frozenset({"FUTURE", "POWERED_DOWN", "POWERING_DOWN", "POWERING_UP"})
+_BROKEN = frozenset({"DOWN", "DRAIN", "FAIL", "INVAL", "INVALID_REG"})
+_SETTINGS = ("GresTypes", "SelectType", "SelectTypeParameters", "SlurmdParameters", "TaskPlugin")
+_NODE_KEYS = {
+    "Gres": "Gres",
+    "Sockets": "Sockets",
+    "CoresPerSocket": "CoresPerSocket",
+    "ThreadsPerCore": "ThreadsPerCore",
+    "CPUs": "CPUTot",
+}
+
+
+@dataclass(frozen=True)
+class Live:
+    """A cluster at one moment."""
+
+    config: Mapping[str, str]
+    nodes: Mapping[str, NodeRecord]
+
+    @classmethod
+    def read(cls, slurm: Slurm) -> Live:
+        config = queries.config(slurm)
+        # Without --all, the nodes of hidden partitions would go unexamined.
+        text = slurm.query("scontrol", "--all", "--details", "show", "node", absent="No nodes in")
+        return cls(config, {record.name: record for record in NodeRecord.parse_all(text)})
+
+    @property
+    def version(self) -> Version:
+        return Version.parse(self.config["slurm_version"])
+
+    def is_asleep(self, name: str) -> bool:
+        """Whether a node is off on purpose, so that nothing is known of its devices."""
+        states = self.nodes[name].states
+        return bool(states & _ASLEEP) and not states & _BROKEN
+
+    def is_up(self, name: str) -> bool:
+        return name in self.nodes and not self.nodes[name].trouble and not self.is_asleep(name)
+
+    def is_out(self, name: str) -> bool:
+        return name in self.nodes and bool(self.nodes[name].trouble) and not self.is_asleep(name)
+
+    def is_rejected(self, name: str) -> bool:
+        """Whether a node is out as a fault in its configuration would leave it."""
+        if not self.is_out(name):
+            return False
+        record = self.nodes[name]
+        silent_or_invalid = {"INVAL", "INVALID_REG", "NOT_RESPONDING", "UNKNOWN"}
+        return bool(record.states & silent_or_invalid) or "gres/" in record.fields.get("Reason", "")
+
+    def as_conf(self, names: Iterable[str]) -> SlurmConf:
+        """The controller's settings and these of its nodes, as if they stood in a file."""
+        settings = _settings({key: self.config.get(key.lower(), "") for key in _SETTINGS})
+        nodes = []
+        for name in names:
+            fields = self.nodes[name].fields
+            values = {key: fields.get(field, "") for key, field in _NODE_KEYS.items()}
+            nodes.append(NodeLine(_settings(values), NOWHERE, (name,)))
+        return SlurmConf(settings, NOWHERE, tuple(nodes), (), ())
+
+
+def weigh(findings: Iterable[Finding], site: SiteConf, live: Live) -> Iterator[Finding]:
+    """Hold what the files predict for the running version against the nodes' real states."""
+    local = {name for group in site.groups for name in machine.local_nodes(group)}
+    is_everyones = _is_for_all_nodes(site, live)
+    for finding in findings:
+        if not (finding.stops_node and finding.nodes):
+            yield finding
+            continue
+        said: dict[str, list[str]] = {}
+        for name in filter(live.is_rejected, finding.nodes):
+            said.setdefault(_state(live.nodes[name]), []).append(name)
+        # Reasons that differ only by the node's name would make a finding for each node.
+        if rejected := tuple(name for names in said.values() for name in names):
+            yield dataclasses.replace(
+                finding, severity="error", nodes=rejected, slurm_says=next(iter(said))
+            )
+        for name in (name for name in finding.nodes if not live.is_rejected(name)):
+            about_one = dataclasses.replace(finding, nodes=(name,))
+            if finding.severity == "warning" or (not site.has_gres_file and name not in local):
+                if site.has_gres_file and not live.is_up(name):
+                    yield about_one
+            elif is_everyones or name in local:
+                says = "The node has not run into this yet; it will when its slurmd next starts."
+                yield dataclasses.replace(about_one, slurm_says=says)
+            else:
+                says = "The node shows no such fault, so it may have a gres.conf of its own."
+                yield dataclasses.replace(about_one, severity="warning", slurm_says=says)
+
+
+def unexplained(gpu_nodes: Iterable[str], explained: set[str], live: Live) -> Iterator[Finding]:
+    """A finding for each GPU node that is out of service for no fault seen in the files."""
+    for name in gpu_nodes:
+        if live.is_out(name) and name not in explained:
+            record = live.nodes[name]
+            id, cause, fix = _reading(record)
+            finding = stopper(id, None, cause, fix)
+            yield dataclasses.replace(finding, nodes=(name,), slurm_says=_state(record))
+
+
+def drift(site: SiteConf, live: Live) -> Iterator[Finding]:
+    """Where slurm.conf promises other GPUs than the controller hands out."""
+    if "gpu" not in site.slurm.members("GresTypes"):
+        return
+    for group in site.groups:
+        for name in filter(live.is_up, group.names):
+            (line,) = live.as_conf([name]).nodes
+            shown = sum(item.count or 0 for item in line.gres if item.name == "gpu")
+            if shown != (promised := group.promised("gpu")):
+                finding = warning(
+                    "not-applied",
+                    group.node.place_of("Gres"),
+                    f"This file gives the node gpu:{promised}, and the controller gpu:{shown}.",
+                    "Bring the copies of slurm.conf in line, and restart the daemons.",
+                )
+                yield dataclasses.replace(finding, nodes=(name,))
+
+
+def _is_for_all_nodes(site: SiteConf, live: Live) -> bool:
+    """Whether the gres.conf on this machine is evidently the one that the nodes read."""
+    if "enable_configless" in live.config.get("slurmctldparameters", "").lower():
+        return True
+    return any(line.nodes for line in site.gres.lines)
+
+
+def _state(record: NodeRecord) -> str:
+    reason = record.fields.get("Reason", "").rpartition(" [")[0] or record.fields.get("Reason")
+    return record.fields["State"] + (f": {reason.strip()}" if reason else "")
+
+
+def _reading(record: NodeRecord) -> tuple[str, str, str]:
+    reason = record.fields.get("Reason", "")
+    resume = "`scontrol update NodeName=... State=RESUME`"
+    if "socket boundaries" in reason:
+        return (
+            "cores-part-socket",
+            "The node's Cores=, written in its gres.conf or detected, is not one whole socket.",
+            "Write whole sockets. Where AutoDetect finds NUMA nodes, set "
+            f"SlurmdParameters=numa_node_as_socket. Then restart slurmd and run {resume}.",
+        )
+    if "gres/" in reason and record.states & {"INVAL", "INVALID_REG"}:
+        return (
+            "gres-rejected",
+            "The node reports other GRES than slurm.conf promises. The files here do not show why: "
+            "its own gres.conf may lack the line, its File= or the right Type=, or a GPU is gone.",
+            "Run `atf doctor` or `slurmd -G` on the node.",
+        )
+    if record.states & {"NOT_RESPONDING", "UNKNOWN"} and "INVALID_REG" not in record.states:
+        return (
+            "node-silent",
+            "The node's slurmd does not answer. A File= that does not exist there stops it.",
+            "Read slurmd's log on the node, or run `atf doctor` there.",
+        )
+    return (
+        "node-out",
+        "The node is out of service, so its GPUs take no jobs.",
+        f"Once the reason is dealt with, run {resume}.",
+    )
+
+
+def _settings(values: Mapping[str, str]) -> dict[str, Setting]:
+    return {key.lower(): Setting(key, value, NOWHERE) for key, value in values.items() if value}

@@ -1,0 +1,111 @@
+"""What only a look at this machine can tell: device files and Slurm's plugins."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import shutil
+import socket
+import stat
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+from atf.doctor.finding import Finding, error, stopper, warning
+from atf.slurm.gresconf import GresLine
+from atf.slurm.siteconf import NodeGroup, SiteConf
+from atf.slurm.version import Version
+
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_PLUGIN_FOLDERS = ("lib*/slurm*", "lib/*/slurm*")
+_AUTODETECT_SINCE = {
+    "nvml": (19, 5),
+    "rsmi": (20, 2),
+    "oneapi": (22, 5),
+    "nrt": (23, 11),
+    "nvidia": (24, 11),
+    "full": (26, 5),
+}
+
+
+def local_nodes(group: NodeGroup) -> tuple[str, ...]:
+    """Those of the group's nodes that are this machine."""
+    host = socket.gethostname()
+    here = {host, host.partition(".")[0], *_LOOPBACK}
+    if here.intersection(map(group.node.value, ("NodeHostname", "NodeAddr"))):
+        return group.names
+    return tuple(here.intersection(group.names))
+
+
+def check(site: SiteConf, group: NodeGroup, version: Version) -> Iterator[Finding]:
+    local = local_nodes(group)
+    if any(item.name == "gpu" for item in group.node.gres):
+        for finding in _autodetect(site, group, version):
+            yield dataclasses.replace(finding, nodes=group.names)
+    for line in group.lines:
+        if line.name in site.slurm.members("GresTypes"):
+            for finding in _devices(line, local=bool(local)):
+                yield dataclasses.replace(finding, nodes=local or group.names)
+
+
+def _devices(line: GresLine, *, local: bool) -> Iterator[Finding]:
+    # Another machine's /dev says nothing about a node's. A path outside /dev is suspect anywhere.
+    paths = [path for path in line.paths if local or not path.startswith("/dev/")]
+    for path in paths:
+        try:
+            mode = Path(path).stat().st_mode
+        except PermissionError:
+            continue
+        except OSError:
+            yield stopper(
+                "file-missing",
+                line.place,
+                f"{path} does not exist on this machine. Where it is missing, slurmd waits "
+                "about 20 s for it and then stops.",
+                "Correct the path, or have the driver create the devices before slurmd starts.",
+                sure=local,
+            )
+            return
+        if line.name == "gpu" and not (stat.S_ISCHR(mode) or stat.S_ISBLK(mode)):
+            cause = f"{path} is not a device, so jobs run without CUDA_VISIBLE_DEVICES."
+            fix = "Name the GPU's device file, such as /dev/nvidia0."
+            yield (error if local else warning)("file-not-device", line.place, cause, fix)
+            return
+
+
+def _autodetect(site: SiteConf, group: NodeGroup, version: Version) -> Iterator[Finding]:
+    if not group.autodetect:
+        return
+    method, place = group.autodetect.method, group.autodetect.place
+    known = [name for name, since in _AUTODETECT_SINCE.items() if version >= since]
+    if not any(name in method for name in known):
+        cause = f"Slurm {version} has no AutoDetect={method}"
+        fix, sure = f"Use one of {', '.join(known)}, or name the devices with File=.", True
+    elif _lacks_plugin(method, site.slurm.value("PluginDir")):
+        cause = f"AutoDetect={method} needs gpu_{method}.so, which this machine's Slurm lacks"
+        fix = f"Give the nodes a Slurm with the {method} plugin, or name the devices with File=."
+        sure = bool(local_nodes(group))
+    else:
+        return
+    if sum(line.devices for line in group.used("gpu")) >= group.promised("gpu"):
+        cause += ". Nothing is detected, so nothing checks the File= lines."
+        yield warning("autodetect-unavailable", place, cause, fix)
+    else:
+        cause += ". Without it slurmd finds no GPU: it stops, or the node becomes invalid."
+        yield stopper("autodetect-unavailable", place, cause, fix, sure=sure)
+
+
+def _lacks_plugin(method: str, plugin_dir: str) -> bool:
+    plugins = _gpu_plugins(plugin_dir, shutil.which("scontrol"))
+    return method in ("nvml", "rsmi", "oneapi") and bool(plugins) and method not in plugins
+
+
+@cache
+def _gpu_plugins(plugin_dir: str, scontrol: str | None) -> frozenset[str]:
+    """The GPU plugins of the Slurm here. Empty if it cannot be found."""
+    folders = [Path(folder) for folder in plugin_dir.split(os.pathsep) if folder]
+    if not folders and scontrol:
+        prefix = Path(scontrol).resolve().parent.parent
+        folders = [folder for pattern in _PLUGIN_FOLDERS for folder in prefix.glob(pattern)]
+    files = (file for folder in folders for file in folder.glob("gpu_*.so"))
+    return frozenset(file.stem.removeprefix("gpu_") for file in files)
