@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from atf.errors import BadInput
-from atf.gpu.errors import DeviceFailed, NoGpu, OutOfMemory
+from atf.gpu.errors import DeviceFailed, NoDevice, NoGpu, OutOfMemory
 
 _DRAIN_SECONDS = 10.0
 
@@ -170,7 +170,7 @@ def _api() -> Any:
     if status.name == "CUDA_ERROR_NO_DEVICE":
         mask = os.environ.get("CUDA_VISIBLE_DEVICES")
         cause = "" if mask is None else f" with CUDA_VISIBLE_DEVICES={mask!r}"
-        raise NoGpu(f"the NVIDIA driver shows no GPU{cause}")
+        raise NoDevice(f"the NVIDIA driver shows no GPU{cause}")
     if status.name == "CUDA_ERROR_STUB_LIBRARY":
         raise NoGpu("no NVIDIA driver: libcuda.so.1 is the toolkit's stub")
     _check(status, "cuInit", None)

@@ -11,6 +11,10 @@ class NoGpu(CouldNotCheck):
         return cls(f"{package} is not installed: install slurm-atf with its extra, slurm-atf[gpu]")
 
 
+class NoDevice(NoGpu):
+    """The driver works, and shows this process no GPU."""
+
+
 class OutOfMemory(CouldNotCheck):
     """The device cannot spare that much."""
 

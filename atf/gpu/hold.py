@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack, suppress
@@ -50,6 +51,7 @@ class Status:
 
     time: float
     elapsed: float
+    pid: int
     gpu: int
     uuid: str
     state: State
@@ -85,6 +87,7 @@ class _Holding:
         return Status(
             time=time.time(),
             elapsed=round(elapsed, 3),
+            pid=os.getpid(),
             gpu=device.ordinal,
             uuid=device.uuid,
             state=state,

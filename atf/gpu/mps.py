@@ -54,6 +54,11 @@ def private_daemon(uuids: Sequence[str]) -> Iterator[Path]:
         yield Path(answer)
 
 
+def pipes_in_use() -> Path:
+    """Where a CUDA program started here would look for its daemon."""
+    return Path(os.environ.get(PIPES) or "/tmp/nvidia-mps")
+
+
 def ask(pipes: Path, command: str) -> str | None:
     """The answer of the daemon at `pipes`, or None if there is none."""
     try:

@@ -6,12 +6,15 @@ import functools
 from dataclasses import dataclass, field
 from typing import Any
 
-from atf.gpu.errors import DeviceFailed, NoGpu
+from atf.gpu.errors import DeviceFailed, NoDevice, NoGpu
 
+DEVICE_FOLDER = "/dev"
+
+_MPS_CLIENTS = "nvmlDeviceGetMPSComputeRunningProcesses"
 _PROCESS_LISTS = (
     "nvmlDeviceGetComputeRunningProcesses",
     "nvmlDeviceGetGraphicsRunningProcesses",
-    "nvmlDeviceGetMPSComputeRunningProcesses",
+    _MPS_CLIENTS,
 )
 
 
@@ -25,10 +28,8 @@ class Card:
     handle: object = field(repr=False, compare=False)
 
     @property
-    def minor(self) -> int | None:
-        """The N of /dev/nvidiaN."""
-        minor: int | None = self._ask("nvmlDeviceGetMinorNumber")
-        return minor
+    def file(self) -> str:
+        return f"{DEVICE_FOLDER}/nvidia{self._ask('nvmlDeviceGetMinorNumber')}"
 
     @property
     def is_partitioned(self) -> bool:
@@ -53,6 +54,9 @@ class Card:
             for function in _PROCESS_LISTS
             for process in self._ask(function) or ()
         }
+
+    def mps_clients(self) -> list[int]:
+        return [process.pid for process in self._ask(_MPS_CLIENTS) or ()]
 
     def _ask(self, function: str, *arguments: object) -> Any:
         nvml = _api()
@@ -82,7 +86,7 @@ def cards() -> list[Card]:
             raise DeviceFailed(f"GPU {index} failed: {error}") from None
         found.append(Card(index, uuid, name, handle))
     if not found:
-        raise NoGpu("the NVIDIA driver shows no GPU")
+        raise NoDevice("the NVIDIA driver shows no GPU")
     return found
 
 

@@ -21,6 +21,8 @@ class Machine:
         self.processes = ExitStack()
         self._settings = {}
         self.set(cards=2)
+        for minor, device in enumerate(("null", "zero", "full")):
+            (folder / f"nvidia{minor}").symlink_to(f"/dev/{device}")
 
     @staticmethod
     def uuid(card):

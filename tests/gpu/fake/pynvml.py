@@ -22,6 +22,9 @@ class NVMLError(Exception):
 def nvmlInit():
     if machine.setting("no_driver"):
         raise NVMLError(NVML_ERROR_LIBRARY_NOT_FOUND, "NVML Shared Library Not Found")
+    from atf.gpu import nvml
+
+    nvml.DEVICE_FOLDER = str(machine.FOLDER)  # only root could put our devices in /dev
 
 
 def nvmlDeviceGetCount():
@@ -41,7 +44,7 @@ def nvmlDeviceGetName(card):
 
 
 def nvmlDeviceGetMinorNumber(card):
-    return card
+    return machine.setting("minors", range(3))[card]
 
 
 def nvmlDeviceGetMigMode(card):

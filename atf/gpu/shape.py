@@ -1,0 +1,88 @@
+"""The shape of a sandbox on this machine's own GPUs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from atf.cluster.shape import NodeShape, Shape
+from atf.errors import CouldNotCheck, NotApplicable
+from atf.gpu import mps, nvml, probe
+from atf.gpu.borrow import borrow
+from atf.gpu.ledger import Ledger
+from atf.gpu.nvml import Card
+from atf.gpu.sizes import MIB
+from atf.slurm.environment import PERCENTAGE
+
+_SHARES = {"mps": 100, "shard": 4}
+_SMALLEST_CAP = 1024
+
+
+class AllClaimed(CouldNotCheck):
+    """The ledger has a claim on every GPU that could be used."""
+
+
+@contextmanager
+def real_shape(sharing: str | None) -> Iterator[Shape]:
+    """One node with the visible GPUs that nobody has claimed, shared by `mps`, `shard` or not.
+
+    They are claimed, and for `mps` served by a private daemon, until the block ends.
+    """
+    visible = probe.whole_devices(os.environ)
+    machine = nvml.cards()
+    cards = [card for card in machine if card.uuid in visible and not card.is_partitioned]
+    if not cards:
+        raise NotApplicable("the visible GPUs use MIG, and a sandbox takes whole cards only")
+    with ExitStack() as undo:
+        taken = undo.enter_context(borrow([card.uuid for card in cards], Ledger()))
+        cards = [card for card in cards if card.uuid not in taken]
+        if not cards:
+            raise AllClaimed("; ".join(taken.values()))
+        cards.sort(key=lambda card: (len(card.file), card.file))  # as Slurm numbers them
+        prolog = [f'if [ -z "${PERCENTAGE}" ]; then :']
+        if cards != machine[: len(cards)]:
+            prolog += _name_by_uuid(cards)
+        if sharing == "mps":
+            pipes = undo.enter_context(mps.private_daemon([card.uuid for card in cards]))
+            prolog += ["else", *_join_daemon(pipes, cards)]
+        yield Shape(
+            [_node(cards, sharing)],
+            scripts={"TaskProlog": "\n".join([*prolog, "fi"])},
+            # Other jobs must not find a daemon, least of all the machine's own.
+            environment={"CUDA_DEVICE_ORDER": "PCI_BUS_ID", mps.PIPES: probe.NO_DAEMON},
+        )
+
+
+def _node(cards: Sequence[Card], sharing: str | None) -> NodeShape:
+    gres = f"gpu:{len(cards)}"
+    lines = [f"Name=gpu File={card.file}" for card in cards]
+    if sharing:
+        count = _SHARES[sharing] * len(cards)
+        gres += f",{sharing}:{count}"
+        lines.append(f"Name={sharing} Count={count}")
+    return NodeShape(count=1, gres=gres, cpus=max(6, len(cards)), gres_conf=lines)
+
+
+def _name_by_uuid(cards: Sequence[Card]) -> list[str]:
+    """Slurm counts only the sandbox's GPUs, but without a cgroup CUDA counts the machine's."""
+    cases = " ".join(f"{index}) uuid={card.uuid};;" for index, card in enumerate(cards))
+    return [
+        "uuids= IFS=,",
+        "for index in $CUDA_VISIBLE_DEVICES; do",
+        f"    case $index in {cases} *) uuid=$index;; esac",
+        "    uuids=${uuids:+$uuids,}$uuid",
+        "done",
+        'echo "export CUDA_VISIBLE_DEVICES=$uuids"',
+    ]
+
+
+def _join_daemon(pipes: Path, cards: Sequence[Card]) -> list[str]:
+    """What a careful site does for an MPS job: name the daemon, and cap memory by the share."""
+    memory = min(card.memory()[1] or 0 for card in cards) // MIB
+    return [
+        f"echo export {mps.PIPES}={pipes}",
+        f"cap=$(({memory} * {PERCENTAGE} / 100))",
+        f"echo export {probe.CAP}=0=$((cap > {_SMALLEST_CAP} ? cap : {_SMALLEST_CAP}))M",
+    ]
