@@ -17,7 +17,15 @@ class CouldNotCheck(AtfError):
     """Something kept a check from being made. Never a pass, and no verdict on Slurm."""
 
 
-class ControllerDown(CouldNotCheck):
+class Forbidden(CouldNotCheck):
+    """The site's policy keeps a job from running: an account, a QOS or a limit."""
+
+
+class CannotRun(CouldNotCheck):
+    """No later check could be made either, so the run stops."""
+
+
+class ControllerDown(CannotRun):
     """The controller does not answer."""
 
 

@@ -1,0 +1,192 @@
+"""Runs commands: argument lists, a fixed environment and a deadline on each."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shlex
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from atf.errors import ControllerDown, CouldNotCheck
+
+COMMAND_TIMEOUT = 60.0
+
+_UNREACHABLE = re.compile(
+    r"Unable to contact slurm controller|Socket timed out|Zero Bytes were transmitted"
+    r"|Connection (refused|reset|timed out)|No route to host|Protocol authentication error"
+    r"|Communication connection failure|Could not establish a configuration source"
+    r"|Unable to establish control(ler)? machine|Slurm backup controller in standby"
+    r"|Unexpected missing socket|Transport endpoint is not connected",
+    re.IGNORECASE,
+)
+
+
+def is_unreachable(message: str) -> bool:
+    """Whether a command's complaint is about reaching Slurm rather than about the request."""
+    return bool(_UNREACHABLE.search(message))
+
+
+@dataclass(frozen=True)
+class Result:
+    """A command that has ended."""
+
+    argv: tuple[str, ...]
+    exit_code: int
+    stdout: str
+    stderr: str
+    duration: float
+
+    @property
+    def ok(self) -> bool:
+        return self.exit_code == 0
+
+    def __str__(self) -> str:
+        said = (self.stderr or self.stdout).strip()
+        return f"`{shlex.join(self.argv)}` exited with {self.exit_code}: {said}"
+
+
+class CommandTimeout(CouldNotCheck):
+    """A command outran its deadline and was stopped. `result` has its output so far."""
+
+    def __init__(self, result: Result) -> None:
+        said = f": {result.stderr.strip()}" if result.stderr.strip() else ""
+        super().__init__(f"`{shlex.join(result.argv)}` hung for {result.duration:.0f} s{said}")
+        self.result = result
+
+
+class Slurm:
+    """The commands of one cluster.
+
+    `query_rate` caps status queries per second. `outage` is how many seconds the controller may
+    stay away, as in a restart. `on_start` hears the id of every process that is started.
+    """
+
+    def __init__(
+        self,
+        environment: Mapping[str, str],
+        *,
+        query_rate: float | None = None,
+        outage: float = 0.0,
+        on_start: Callable[[int], None] | None = None,
+    ) -> None:
+        self.environment = dict(environment)
+        self.outage = outage
+        self.queries = 0
+        # A little over the even spacing, so that no second holds one query too many.
+        self._spacing = 1.1 / query_rate if query_rate else 0.0
+        self._next_query = 0.0
+        self._turn = threading.Lock()
+        self._on_start = on_start
+
+    def run(
+        self,
+        argv: Sequence[str],
+        *,
+        timeout: float = COMMAND_TIMEOUT,
+        input: str | None = None,
+        cwd: Path | None = None,
+        environment: Mapping[str, str] | None = None,
+    ) -> Result:
+        """Runs a command to its end, whatever its exit code."""
+        begun = time.monotonic()
+        stdin = subprocess.DEVNULL if input is None else subprocess.PIPE
+        process = self._start(argv, stdin, subprocess.PIPE, subprocess.PIPE, cwd, environment)
+
+        def result(output: tuple[str, str]) -> Result:
+            return Result(tuple(argv), process.returncode, *output, time.monotonic() - begun)
+
+        try:
+            return result(process.communicate(input, timeout))
+        except subprocess.TimeoutExpired:
+            stop(process)
+            raise CommandTimeout(result(_output_so_far(process))) from None
+        except BaseException:
+            stop(process)
+            raise
+
+    def spawn(self, argv: Sequence[str], *, log: Path, cwd: Path) -> subprocess.Popen[str]:
+        """Starts a command that runs as long as a job does. The caller must `stop` it."""
+        with log.open("a") as output:
+            return self._start(argv, subprocess.DEVNULL, output, output, cwd, None)
+
+    def query(self, *argv: str, absent: str | None = None) -> str:
+        """The output of a status query; empty if it fails with the words `absent`."""
+        deadline = time.monotonic() + self.outage
+        while True:
+            self._wait_for_turn()
+            try:
+                result = self.run(argv)
+            except CommandTimeout as error:
+                raise ControllerDown(f"the controller does not answer: {error}") from None
+            if result.ok:
+                return result.stdout
+            if absent and absent in result.stderr + result.stdout:
+                return ""
+            if not is_unreachable(result.stderr + result.stdout):
+                raise CouldNotCheck(str(result))
+            if time.monotonic() >= deadline:
+                self.outage = 0  # the clean-up that follows need not wait as long again
+                raise ControllerDown(f"the controller does not answer: {result}")
+            time.sleep(0.5)
+
+    def _wait_for_turn(self) -> None:
+        with self._turn:
+            time.sleep(max(0.0, self._next_query - time.monotonic()))
+            self._next_query = time.monotonic() + self._spacing
+            self.queries += 1
+
+    def _start(
+        self,
+        argv: Sequence[str],
+        stdin: int,
+        stdout: int | IO[Any],
+        stderr: int | IO[Any],
+        cwd: Path | None,
+        environment: Mapping[str, str] | None,
+    ) -> subprocess.Popen[str]:
+        try:
+            # Its own session keeps Ctrl-C away from it and lets `stop` reach what it started.
+            process = subprocess.Popen(
+                argv,
+                stdin=stdin,
+                stdout=stdout,
+                stderr=stderr,
+                cwd=cwd,
+                env={**self.environment, **(environment or {})},
+                start_new_session=True,
+                encoding="utf-8",
+                errors="replace",
+            )
+        except OSError as error:
+            raise CouldNotCheck(f"cannot run {argv[0]}: {error.strerror}") from error
+        if self._on_start:
+            self._on_start(process.pid)
+        return process
+
+
+def stop(process: subprocess.Popen[str]) -> None:
+    """Ends a process of ours and its group: politely first, so that srun gives up its job."""
+    for sent, patience in ((signal.SIGTERM, 1), (signal.SIGKILL, 10)):
+        # Until the process is reaped, its id and so its group's cannot be anybody else's.
+        if process.returncode is not None:
+            return
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, sent)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(patience)
+
+
+def _output_so_far(process: subprocess.Popen[str]) -> tuple[str, str]:
+    try:
+        return process.communicate(timeout=1)
+    except subprocess.TimeoutExpired as error:  # a child that left the group holds the pipes
+        stdout, stderr = error.stdout or b"", error.stderr or b""
+        return stdout.decode(errors="replace"), stderr.decode(errors="replace")

@@ -1,0 +1,118 @@
+"""Fetches Slurm and MUNGE into a cache folder, without root and without installing a service."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from atf.errors import CouldNotCheck
+
+_PACKAGES = ("slurmd", "slurmctld", "slurm-client", "munge")
+_DEADLINE = 900
+
+
+def cache_folder() -> Path:
+    """Where this machine's programs go. Machines of several systems may share one home."""
+    try:
+        release = platform.freedesktop_os_release()
+    except OSError:
+        release = {}
+    system = [release.get("ID", "linux"), release.get("VERSION_ID"), platform.machine()]
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
+    return cache / "slurm-atf" / "-".join(filter(None, system))
+
+
+def fetch() -> Path:
+    """Fills the cache folder, whole or not at all, and returns it."""
+    target = cache_folder()
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        lock = (target.parent / "lock").open("w")
+    except OSError as error:
+        raise CouldNotCheck(
+            f"cannot keep Slurm's programs in {target.parent}: {error.strerror}. "
+            "Set XDG_CACHE_HOME to a folder that you can write."
+        ) from error
+    with lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not target.is_dir():
+            _say(f"Slurm is not installed: fetching it into {target}")
+            with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+                provider = _from_debian if shutil.which("apt-get") else _from_conda_forge
+                provider(Path(scratch), target)
+    return target
+
+
+def _from_debian(scratch: Path, target: Path) -> None:
+    for folder in ("lists/partial", "archives/partial"):
+        (scratch / folder).mkdir(parents=True)
+    # Read after the machine's own settings: keeps its mirrors, drops hooks that need root.
+    (scratch / "apt.conf").write_text(
+        "#clear APT::Update::Pre-Invoke;\n#clear APT::Update::Post-Invoke;\n"
+        "#clear APT::Update::Post-Invoke-Success;\n"
+    )
+    apt = ["apt-get", "-q", "-c", str(scratch / "apt.conf")]
+    for setting in (
+        f"Dir::State::Lists={scratch / 'lists'}",
+        f"Dir::Cache={scratch}",
+        f"Dir::Cache::Archives={scratch / 'archives'}",
+        "Debug::NoLocking=true",
+        "APT::Sandbox::User=root",
+        "Acquire::Retries=3",
+    ):
+        apt += ["-o", setting]
+    # A third party's source that fails is no obstacle, as long as Slurm's packages are listed.
+    _run([*apt, "update"], scratch, check=False)
+    _run([*apt, "install", "-y", "--download-only", "--no-install-recommends", *_PACKAGES], scratch)
+    # What is already installed was left out above, but the folder must be complete.
+    _run([*apt, "download", *_PACKAGES, "slurm-wlm-basic-plugins"], scratch / "archives")
+    packages = sorted((scratch / "archives").glob("*.deb"))
+    _say(f"unpacking {len(packages)} packages")
+    for package in packages:
+        _run(["dpkg-deb", "--extract", str(package), str(scratch / "root")], scratch)
+    _drop_newer_c_library(scratch / "root")
+    (scratch / "root").rename(target)
+
+
+def _drop_newer_c_library(root: Path) -> None:
+    """A C library works only with its own loader, which is the machine's."""
+    for pattern in ("libc.so.*", "libm.so.*", "libresolv.so.*", "libpthread.so.*", "libdl.so.*"):
+        for library in root.rglob(pattern):
+            library.unlink()
+
+
+def _from_conda_forge(scratch: Path, target: Path) -> None:
+    conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+    if conda is None:
+        raise CouldNotCheck(
+            "Slurm's programs are missing, and neither apt-get nor micromamba, mamba or conda is "
+            "here to fetch them. Install one of those, or Slurm and MUNGE."
+        )
+    # A conda environment cannot be moved, so a link to it marks it as complete.
+    environment = target.with_name(f"{target.name}.conda")
+    shutil.rmtree(environment, ignore_errors=True)
+    channel = ["--override-channels", "-c", "conda-forge"]
+    _run([conda, "create", "-y", "-p", str(environment), *channel, "slurm", "munge"], scratch)
+    target.symlink_to(environment.name)
+
+
+def _run(argv: list[str], cwd: Path, check: bool = True) -> None:
+    name = Path(argv[0]).name
+    try:
+        result = subprocess.run(
+            argv, cwd=cwd, stdin=subprocess.DEVNULL, stdout=2, timeout=_DEADLINE
+        )
+    except subprocess.TimeoutExpired:
+        raise CouldNotCheck(f"could not fetch Slurm: {name} hung for {_DEADLINE} s") from None
+    if check and result.returncode:
+        raise CouldNotCheck(f"could not fetch Slurm: {name} failed, for the reason given above")
+
+
+def _say(text: str) -> None:
+    print(f"atf: {text}", file=sys.stderr, flush=True)

@@ -1,0 +1,105 @@
+"""Finds the programs that a sandbox runs: installed, or unpacked into a folder."""
+
+from __future__ import annotations
+
+import functools
+import os
+import shutil
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from atf.errors import CouldNotCheck
+from atf.slurm import fetch
+from atf.slurm.version import Version
+
+PREFIX_VARIABLE = "ATF_SLURM_PREFIX"
+_REQUIRED = (
+    "munged", "slurmctld", "slurmd", "slurmstepd",
+    "salloc", "sbatch", "scancel", "scontrol", "sinfo", "squeue", "srun",
+)  # fmt: skip
+_DAEMON_FOLDERS = ("/usr/local/sbin", "/usr/sbin", "/sbin")
+
+
+@dataclass(frozen=True)
+class Programs:
+    """One complete installation of Slurm and MUNGE."""
+
+    paths: Mapping[str, Path]
+    prefix: Path | None = None
+    """The folder that they were unpacked into, unless they are installed."""
+
+    @functools.cached_property
+    def version(self) -> Version:
+        argv = [str(self.paths["slurmd"]), "-V"]
+        environment = self.environment(os.environ)
+        result = subprocess.run(argv, env=environment, capture_output=True, text=True, timeout=60)
+        if result.returncode:
+            raise CouldNotCheck(f"{argv[0]} does not run: {result.stderr.strip()}")
+        return Version.parse(result.stdout)
+
+    @functools.cached_property
+    def plugin_dir(self) -> Path | None:
+        """Where unpacked programs find their plugins. Installed ones know."""
+        if self.prefix is None:
+            return None
+        patterns = ("usr/lib/*/slurm*", "usr/lib*/slurm*", "lib*/slurm")
+        found = (path for at in patterns for path in self.prefix.glob(f"{at}/auth_munge.so"))
+        return next((path.parent for path in found), None)
+
+    def environment(self, base: Mapping[str, str]) -> dict[str, str]:
+        """`base`, with what it takes to find and load these programs."""
+        environment = dict(base)
+        if self.prefix is None:
+            return environment
+        _prepend(environment, "PATH", [self.paths["srun"].parent])
+        # A conda environment's programs find their libraries by themselves.
+        if (self.prefix / "usr").is_dir():
+            libraries = [*self.prefix.glob("usr/lib/*-linux-*"), *self.prefix.glob("lib/*-linux-*")]
+            plugins = [self.plugin_dir] if self.plugin_dir else []
+            _prepend(
+                environment, "LD_LIBRARY_PATH", [*plugins, *libraries, self.prefix / "usr/lib"]
+            )
+        return environment
+
+
+def find() -> Programs | None:
+    """The programs that are at hand without fetching any."""
+    if named := os.environ.get(PREFIX_VARIABLE):
+        return _complete(Path(named).absolute(), f"{PREFIX_VARIABLE}={named}")
+    search = [*os.get_exec_path(), *_DAEMON_FOLDERS]
+    if srun := shutil.which("srun"):  # a build from source keeps its daemons beside its commands
+        search.insert(0, str(Path(srun).parent.parent / "sbin"))
+        paths = _locate(search)
+        if len(paths) == len(_REQUIRED):
+            return Programs(paths)
+    cached = fetch.cache_folder()
+    return _complete(cached, f"{cached} (delete it to fetch again)") if cached.is_dir() else None
+
+
+@functools.cache
+def provide() -> Programs:
+    """The programs, fetched into the cache folder first if they are missing."""
+    return find() or _complete(fetch.fetch(), "what was fetched")
+
+
+def _complete(prefix: Path, label: str) -> Programs:
+    paths = _locate([str(prefix / folder) for folder in ("usr/sbin", "usr/bin", "sbin", "bin")])
+    if missing := [name for name in _REQUIRED if name not in paths]:
+        raise CouldNotCheck(f"{label} lacks {', '.join(missing)}")
+    return Programs(paths, prefix)
+
+
+def _locate(folders: list[str]) -> dict[str, Path]:
+    search = os.pathsep.join(folders)
+    # Debian 12 names the daemons slurmd-wlm and so on, and links them only on installation.
+    found = {
+        name: shutil.which(name, path=search) or shutil.which(f"{name}-wlm", path=search)
+        for name in _REQUIRED
+    }
+    return {name: Path(path).absolute() for name, path in found.items() if path}
+
+
+def _prepend(environment: dict[str, str], name: str, folders: list[Path]) -> None:
+    environment[name] = os.pathsep.join(filter(None, [*map(str, folders), environment.get(name)]))
