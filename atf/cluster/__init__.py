@@ -1,0 +1,1 @@
+"""Where tests run: a private sandbox, or somebody's cluster that atf attaches to."""

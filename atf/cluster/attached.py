@@ -1,0 +1,99 @@
+"""Somebody's cluster: the one that the Slurm commands on PATH reach. It is never reconfigured."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import signal
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+from atf.cluster import sweep
+from atf.cluster.provider import Provider
+from atf.cluster.site import Site
+from atf.cluster.workspace import Workspace
+from atf.errors import BadInput, CouldNotCheck
+from atf.slurm.commands import CommandTimeout, Slurm
+from atf.slurm.environment import scrubbed
+from atf.slurm.version import Version
+
+_USUAL_CONFIGURATIONS = (
+    "/etc/slurm/slurm.conf",
+    "/etc/slurm-llnl/slurm.conf",
+    "/usr/local/etc/slurm.conf",
+    "/run/slurm/conf/slurm.conf",
+)
+# Long enough for a controller to restart.
+_OUTAGE_SECONDS = 30
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class Attached(Provider):
+    """Submits as the current user. Leaving the `with` block cancels this run's jobs, no others."""
+
+    def __init__(self, site: Site | None = None) -> None:
+        super().__init__((site or Site()).with_defaults_from(os.environ))
+
+    def _open(self, cleanup: contextlib.ExitStack) -> None:
+        self.slurm = connect(self.site.query_rate)
+        _ = self.inventory  # a wrong partition or node list is told before anything is written
+        self.slurm.outage = _OUTAGE_SECONDS
+        workdir = self.site.workdir or Path.cwd()
+        if not workdir.is_dir():
+            raise BadInput(f"--atf-workdir: {workdir} is not a folder")
+        cleanup.enter_context(_handling(signal.default_int_handler))
+        self.workspace = Workspace(workdir)
+        cleanup.callback(self._leave)
+
+    def _leave(self) -> None:
+        # An impatient second Ctrl-C must not leave jobs behind. Every command here has a deadline.
+        with _handling(lambda *_: self.progress("cancelling this run's jobs first")):
+            try:
+                sweep.cancel_runs(self.slurm, {self.workspace.name})
+            finally:
+                self.workspace.close()
+
+
+def connect(query_rate: float = Site.query_rate) -> Slurm:
+    """The commands on PATH, once it is plain that they have a configuration to read."""
+    if not shutil.which("scontrol"):
+        raise CouldNotCheck("cannot attach to a cluster: scontrol is not on PATH")
+    # Slurm itself would wait a minute for the file to appear.
+    if (named := os.environ.get("SLURM_CONF")) and not os.access(named, os.R_OK):
+        raise CouldNotCheck(f"cannot attach to a cluster: SLURM_CONF={named} cannot be read")
+    return Slurm(scrubbed(os.environ), query_rate=query_rate)
+
+
+def is_configured() -> bool:
+    """Whether this machine is set up to reach a cluster, be that one answering or not."""
+    if os.environ.get("SLURM_CONF") or os.environ.get("SLURM_CONF_SERVER"):
+        return True
+    if any(map(os.path.lexists, _USUAL_CONFIGURATIONS)):
+        return True
+    if not shutil.which("scontrol"):
+        return False
+    try:
+        # With no file anywhere, Slurm's last resort is to look for a controller in DNS.
+        return "DNS SRV lookup failed" not in connect().run(["scontrol", "--version"]).stderr
+    except CommandTimeout:
+        return True
+
+
+def client_version() -> Version:
+    result = connect().run(["scontrol", "--version"])
+    if not result.ok:
+        raise CouldNotCheck(str(result))
+    return Version.parse(result.stdout)
+
+
+@contextlib.contextmanager
+def _handling(handler: signal._HANDLER) -> Iterator[None]:
+    """Gives Ctrl-C, SIGTERM and a hang-up to one handler, but for those that are ignored."""
+    with contextlib.ExitStack() as restore:
+        if threading.current_thread() is threading.main_thread():
+            for number in _STOP_SIGNALS:
+                if signal.getsignal(number) != signal.SIG_IGN:
+                    restore.callback(signal.signal, number, signal.signal(number, handler))
+        yield

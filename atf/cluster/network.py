@@ -1,0 +1,75 @@
+"""An address and free ports for a sandbox's daemons."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import socket
+from dataclasses import dataclass
+
+from atf.errors import CouldNotCheck
+
+# Below the range that Linux hands to outgoing connections, so that none of those takes ours.
+_PORTS = range(15000, 32000)
+
+
+@dataclass(frozen=True)
+class Network:
+    address: str
+    parameters: list[str]
+    """Slurm's `CommunicationParameters`."""
+    controller_port: int
+    node_ports: list[int]
+
+
+def claim(nodes: int, claims: contextlib.ExitStack) -> Network:
+    """Ports for a controller and its nodes, safe from other sandboxes until `claims` closes."""
+    controller, *others = (_claim_port(claims) for _ in range(nodes + 1))
+    address = _own_address()
+    # These make the daemons listen on the host name's address alone, and not on every interface.
+    parameters = ["NoCtldInAddrAny", "NoInAddrAny"] if address else []
+    if not _has_ipv4_beyond_loopback():
+        # Slurm then resolves no IPv4 address at all, unless it asks for both families.
+        parameters.append("EnableIPv6")
+    return Network(address or "127.0.0.1", parameters, controller, others)
+
+
+def is_listening(address: str, port: int) -> bool:
+    with socket.socket() as probe:
+        probe.settimeout(1)
+        return probe.connect_ex((address, port)) == 0
+
+
+def _claim_port(claims: contextlib.ExitStack) -> int:
+    # Not the module's generator: test plugins seed it alike in every worker.
+    for port in random.SystemRandom().sample(_PORTS, 200):
+        # An abstract socket is a lock that every user sees, and that dies with its process.
+        lock = socket.socket(socket.AF_UNIX)
+        try:
+            lock.bind(f"\0slurm-atf-port-{port}")
+            with socket.socket() as probe:
+                probe.bind(("", port))
+        except OSError:
+            lock.close()
+            continue
+        claims.enter_context(lock)
+        return port
+    raise CouldNotCheck(f"no free port between {_PORTS.start} and {_PORTS.stop}")
+
+
+def _own_address() -> str | None:
+    try:
+        address = socket.gethostbyname(socket.gethostname())
+        with socket.socket() as probe:
+            probe.bind((address, 0))
+    except OSError:
+        return None
+    return address
+
+
+def _has_ipv4_beyond_loopback() -> bool:
+    try:
+        socket.getaddrinfo("127.0.0.1", None, socket.AF_INET, flags=socket.AI_ADDRCONFIG)
+    except OSError:
+        return False
+    return True

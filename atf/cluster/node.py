@@ -1,0 +1,206 @@
+"""What is known of a node and its GPUs, from the controller and, if it can be read, gres.conf."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from atf.errors import NotApplicable
+from atf.slurm.environment import DEVICE_VARIABLES
+from atf.slurm.gres import SHARED, parse_ranges, total
+from atf.slurm.gresconf import GresConf, GresLine
+from atf.slurm.records import NodeRecord
+
+_CUDA, _ROCR, _ZE, _ORDINAL = DEVICE_VARIABLES
+_VARIABLE_OF_FLAG = {
+    "nvidia_gpu_env": _CUDA,
+    "amd_gpu_env": _ROCR,
+    "intel_gpu_env": _ZE,
+    "opencl_env": _ORDINAL,
+}
+_VARIABLE_OF_DETECTION = {"nvml": _CUDA, "nvidia": _CUDA, "rsmi": _ROCR, "oneapi": _ZE}
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """One GPU or MIG slice. Only gres.conf tells `file`, `cores` and `links`."""
+
+    index: int
+    type: str | None
+    file: str | None = None
+    cores: tuple[int, ...] = ()
+    links: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    """A node as it was when the run first looked. Its `str` is its name."""
+
+    record: NodeRecord
+    config: Mapping[str, str] = field(default_factory=dict)
+    """slurm.conf as it holds for this node's partition, with keys in lower case."""
+    gres_conf: GresConf | None = None
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return f"<Node {self.name} {self.record.fields.get('Gres')}>"
+
+    @property
+    def name(self) -> str:
+        return self.record.name
+
+    @property
+    def cpus(self) -> int:
+        """CPUs that jobs can have."""
+        return self.record.number("CPUEfctv") or self.record.number("CPUTot")
+
+    @property
+    def sockets(self) -> int:
+        return self.record.number("Sockets", 1)
+
+    @property
+    def threads(self) -> int:
+        """CPUs in one core."""
+        cores = self.sockets * self.record.number("CoresPerSocket", 1)
+        return max(1, self.record.number("CPUTot") // cores)
+
+    @property
+    def cores(self) -> int:
+        return self.cpus // self.threads
+
+    @property
+    def memory(self) -> int:
+        """Megabytes that jobs can have."""
+        return self.record.number("RealMemory") - self.record.number("MemSpecLimit")
+
+    def has_setting(self, parameter: str, member: str) -> bool:
+        """Whether a parameter of slurm.conf is, or lists, `member`, in any letter case."""
+        return member.lower() in self.config.get(parameter.lower(), "").lower().split(",")
+
+    @property
+    def tracks_memory(self) -> bool:
+        return "memory" in self.config.get("selecttypeparameters", "").lower()
+
+    @property
+    def is_given_whole(self) -> bool:
+        """Whether every job gets the whole node, whatever it asks for."""
+        return self.has_setting("OverSubscribe", "EXCLUSIVE") or self.has_setting(
+            "Exclusive", "NODE"
+        )
+
+    @property
+    def max_jobs(self) -> int:
+        """How many small jobs fit side by side."""
+        if self.is_given_whole:
+            return 1
+        by_socket = "cr_socket" in self.config.get("selecttypeparameters", "").lower()
+        return self.sockets if by_socket else self.cores
+
+    @property
+    def confines_devices(self) -> bool:
+        """Whether jobs can open their own devices only, and see them numbered from 0."""
+        by_cgroup = any(self.has_setting("TaskPlugin", name) for name in ("task/cgroup", "cgroup"))
+        return by_cgroup and self.has_setting("ConstrainDevices", "yes")
+
+    @cached_property
+    def gpus(self) -> tuple[Gpu, ...]:
+        """By index. Slurm numbers them type by type, in the order of the node's `Gres=`."""
+        listed = [
+            (line, file)
+            for line in self.gres_lines("gpu") or ()
+            for file in line.files or line.multiple_files[:1]
+        ]
+        gpus: list[Gpu] = []
+        for item in self.record.gres:
+            for _ in range(item.count if item.name == "gpu" else 0):
+                match = next((at for at in listed if _same_type(at[0].type, item.type)), None)
+                if match is None or self._detection:  # detection orders devices its own way
+                    gpus.append(Gpu(len(gpus), item.type))
+                    continue
+                listed.remove(match)
+                line, file = match
+                links = tuple(int(link) for link in (line.links or "").split(",") if link)
+                cores = tuple(parse_ranges(line.cores or ""))
+                gpus.append(Gpu(len(gpus), item.type, file, cores, links))
+        return tuple(gpus)
+
+    @property
+    def gpu_types(self) -> list[str]:
+        return list(dict.fromkeys(gpu.type for gpu in self.gpus if gpu.type))
+
+    @property
+    def sharing(self) -> str | None:
+        """`mps` or `shard`, if the node shares its GPUs."""
+        return next((kind for kind in SHARED if total(self.record.gres, kind)), None)
+
+    @cached_property
+    def shares(self) -> tuple[int, ...]:
+        """How many MPS shares or shards each GPU has, by index."""
+        kind, count = self.sharing or "", total(self.record.gres, self.sharing or "")
+        by_file = {
+            file: (line.count or 0) // len(line.files)
+            for line in self.gres_lines(kind) or ()
+            for file in line.files
+        }
+        configured = [by_file.get(gpu.file or "", 0) for gpu in self.gpus]
+        shown = [of for item in self.record.gres_used if item.name == kind for _, of in item.shares]
+        by_type = [
+            share
+            for gpus in self.record.gres
+            if gpus.name == "gpu"
+            for share in _spread(self._typed_total(kind, gpus.type), gpus.count)
+        ]
+        for counts in (configured, shown, by_type):
+            if len(counts) == len(self.gpus) and sum(counts) == count:
+                return tuple(counts)
+        return tuple(_spread(count, len(self.gpus)))
+
+    def shares_per_gpu(self, kind: str) -> int:
+        """The `mps` or `shard` count of one GPU: of the smallest, where they differ."""
+        if kind != self.sharing or not any(self.shares):
+            raise NotApplicable(f"{self.name} has no {kind} shares")
+        return min(filter(None, self.shares))
+
+    @cached_property
+    def device_variables(self) -> tuple[str, ...]:
+        """The variables that must name a GPU job's devices, as far as that is known."""
+        if self.gres_conf is None:
+            return (_CUDA,)
+        flags = self.gres_flags("gpu") or frozenset()
+        if "no_gpu_env" in flags:
+            return ()
+        chosen = tuple(name for flag, name in _VARIABLE_OF_FLAG.items() if flag in flags)
+        if not chosen and self._detection:
+            return (_VARIABLE_OF_DETECTION.get(self._detection, _CUDA),)
+        return chosen or DEVICE_VARIABLES
+
+    def gres_lines(self, name: str) -> Sequence[GresLine] | None:
+        """This node's lines for one GRES; None if gres.conf cannot be read from here."""
+        if self.gres_conf is None:
+            return None
+        return [line for line in self.gres_conf.for_node(self.name) if line.name == name]
+
+    def gres_flags(self, name: str) -> frozenset[str] | None:
+        """The `Flags=` of one GRES, in lower case; None if gres.conf cannot be read from here."""
+        lines = self.gres_lines(name)
+        return None if lines is None else frozenset(f for line in lines for f in line.flags)
+
+    @property
+    def _detection(self) -> str | None:
+        setting = self.gres_conf.autodetect_for(self.name) if self.gres_conf else None
+        return setting.method if setting else None
+
+    def _typed_total(self, kind: str, type_: str | None) -> int:
+        return total((item for item in self.record.gres if item.type == type_), kind)
+
+
+def _same_type(listed: str | None, configured: str | None) -> bool:
+    return configured is None or (listed or "").lower() == configured.lower()
+
+
+def _spread(count: int, over: int) -> list[int]:
+    """An even split with the remainder on the last GPUs: 100 over 3 is 33, 33, 34."""
+    return [count // over + (index >= over - count % over) for index in range(over)]

@@ -1,0 +1,124 @@
+"""A private, real Slurm in a temporary folder."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from atf.cluster import network, sandbox_files
+from atf.cluster.keeper import Keeper
+from atf.cluster.polling import happens, ticks
+from atf.cluster.provider import Provider
+from atf.cluster.shape import Shape
+from atf.cluster.site import Site
+from atf.cluster.workspace import Workspace
+from atf.errors import CouldNotCheck
+from atf.slurm import programs, queries
+from atf.slurm.commands import Slurm
+from atf.slurm.environment import CONNECTION, scrubbed
+
+# slurmd waits 19 s for a device file that is missing before it says so.
+_START_TIMEOUT = 60
+_QUEUE_WAIT = 45
+
+
+class Sandbox(Provider):
+    """Runs munged, slurmctld and a slurmd per node as the current user, while in a `with` block.
+
+    Nothing of it outlives the block, or this process, however that ends.
+    """
+
+    path: Path
+    """The folder with slurm.conf, gres.conf and `log/`."""
+    keeper: Keeper
+
+    def __init__(self, shape: Shape | None = None) -> None:
+        super().__init__(Site(queue_wait=_QUEUE_WAIT))
+        self.shape = shape or Shape()
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """An environment in which Slurm's commands reach this sandbox."""
+        return dict(self.slurm.environment)
+
+    def restart_controller(self) -> None:
+        """Stops slurmctld, which saves its state, and starts it again."""
+        self.keeper.stop("slurmctld")
+        self._wait_for("slurmctld", "stop", lambda: self.keeper.has_ended("slurmctld"))
+        self._start_controller()
+
+    def _open(self, cleanup: contextlib.ExitStack) -> None:
+        self._programs = programs.provide()
+        nodes = list(self.shape.named_nodes())
+        self._network = network.claim(len(nodes), cleanup)
+        self.path = Path(tempfile.mkdtemp(prefix="atf-sandbox-", dir=_temporary_folder()))
+        self.keeper = Keeper(self.path)
+        cleanup.callback(self.keeper.close)
+        sandbox_files.write(self.path, self.shape, self._programs, self._network)
+        self.workspace = Workspace(self.path)
+        cleanup.callback(self.workspace.close)
+
+        inherited = {k: v for k, v in scrubbed(os.environ).items() if k not in CONNECTION}
+        environment = self._programs.environment(inherited)
+        environment.update(self.shape.environment, SLURM_CONF=str(self.path / "slurm.conf"))
+        self.slurm = Slurm(environment, on_start=self.keeper.watch)
+
+        self._start_munge()
+        self._start_controller()
+        stepd = self._programs.paths["slurmstepd"]
+        for node in nodes:
+            self._start(node, "slurmd", "-D", "-N", node, "-d", stepd)
+        self._wait_for_nodes()
+
+    def _start(self, name: str, program: str, *arguments: object) -> None:
+        self.keeper.start(name, [self._programs.paths[program], *arguments], self.slurm.environment)
+
+    def _start_munge(self) -> None:
+        kinds = {"socket": "socket", "key-file": "key", "pid-file": "pid", "seed-file": "seed"}
+        files = [f"--{option}={self.path}/munge.{suffix}" for option, suffix in kinds.items()]
+        self._start("munged", "munged", "--foreground", "--force", *files)
+        self._wait_for("munged", "start", (self.path / "munge.pid").exists)
+
+    def _start_controller(self) -> None:
+        self._start("slurmctld", "slurmctld", "-D")
+        address = self._network.address, self._network.controller_port
+        self._wait_for("slurmctld", "start", lambda: network.is_listening(*address))
+
+    def _wait_for_nodes(self) -> None:
+        silent: list[str] = []
+        for _ in ticks(_START_TIMEOUT, first=0.01, longest=0.2):
+            self.keeper.check()
+            try:
+                records = queries.nodes(self.slurm).values()
+            except CouldNotCheck:
+                self.keeper.check()
+                raise
+            # A node that the controller rejects has registered too. Its state tells why.
+            silent = [node.name for node in records if node.fields["SlurmdStartTime"] == "None"]
+            if not silent:
+                return
+        raise CouldNotCheck(
+            f"node {silent[0]} did not register. {self.keeper.last_words(silent[0])}"
+        )
+
+    def _wait_for(self, name: str, action: str, is_done: Callable[[], bool]) -> None:
+        def is_done_or_dead() -> bool:
+            self.keeper.check()
+            return is_done()
+
+        if not happens(is_done_or_dead, _START_TIMEOUT):
+            raise CouldNotCheck(f"{name} did not {action}. {self.keeper.last_words(name)}")
+
+
+def _temporary_folder() -> str:
+    """One that suits Slurm: a socket's path is short, and batch scripts are run from there."""
+    candidates = (tempfile.gettempdir(), "/tmp", "/var/tmp", "/dev/shm")
+    for folder in map(os.path.realpath, candidates):
+        usable = re.fullmatch(r"[\w/.-]{1,60}", folder, re.ASCII) and os.access(folder, os.W_OK)
+        if usable and not os.statvfs(folder).f_flag & os.ST_NOEXEC:
+            return folder
+    raise CouldNotCheck("set TMPDIR to a short, plain path in which you can write and run programs")

@@ -1,0 +1,141 @@
+"""Writes a sandbox's configuration, key and stand-in devices into its folder."""
+
+from __future__ import annotations
+
+import os
+import pwd
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from atf.cluster.network import Network
+from atf.cluster.shape import NodeShape, Shape
+from atf.errors import BadInput, CouldNotCheck
+from atf.slurm import dialect, hostlist
+from atf.slurm.gres import parse_gres
+from atf.slurm.programs import Programs
+
+_DEFAULTS = {
+    "ClusterName": "atf",
+    "SelectType": "select/cons_tres",
+    "SelectTypeParameters": "CR_CPU",
+    "MpiDefault": "none",
+    "KillWait": "2",
+    "ReturnToService": "1",
+}
+# A shape's members join these lists instead of replacing them.
+_LISTS = {
+    "SlurmdParameters": ["config_overrides"],
+    "SchedulerParameters": [
+        "batch_sched_delay=0", "sched_min_interval=0", "sched_interval=1", "bf_interval=1",
+    ],
+}  # fmt: skip
+
+
+class PrivateSetting(BadInput):
+    """A shape tries to change what keeps a sandbox apart from the machine."""
+
+
+def default_setting(name: str) -> str:
+    return next((value for key, value in _DEFAULTS.items() if key.lower() == name.lower()), "")
+
+
+def write(folder: Path, shape: Shape, programs: Programs, network: Network) -> None:
+    nodes = shape.named_nodes()
+    for name in ("state", "log", "dev", "spool", *(f"spool/{node}" for node in nodes)):
+        (folder / name).mkdir()
+    (folder / "munge.key").touch(0o600)
+    (folder / "munge.key").write_bytes(os.urandom(128))
+    (folder / "plugstack.conf").touch()
+    (folder / "cgroup.conf").write_text(dialect.idle_cgroup_conf(programs.version))
+    (folder / "gres.conf").write_text(_gres_conf(folder / "dev", nodes))
+
+    settings = _settings(shape, _private_settings(folder, programs, network), network)
+    for key, text in shape.scripts.items():
+        script = folder / key.lower()
+        script.write_text(text if text.startswith("#!") else f"#!/bin/sh\n{text}\n")
+        script.chmod(0o700)
+        settings[key] = str(script)
+    lines = [f"{key}={value}" for key, value in settings.items()]
+    for (name, node), port in zip(nodes.items(), network.node_ports, strict=True):
+        lines.append(_node_line(name, node, network.address, port))
+    (folder / "slurm.conf").write_text("\n".join([*lines, *shape.partitions, ""]))
+
+
+def _private_settings(folder: Path, programs: Programs, network: Network) -> dict[str, str]:
+    """What keeps the sandbox apart from the machine. No shape may change these."""
+    try:
+        user = pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        raise CouldNotCheck(f"Slurm needs a user name, and user {os.getuid()} has none") from None
+    return {
+        "SlurmctldHost": f"localhost({network.address})",
+        "SlurmctldPort": str(network.controller_port),
+        "SlurmUser": user,
+        "SlurmdUser": user,
+        "AuthType": "auth/munge",
+        "AuthInfo": f"socket={folder}/munge.socket",
+        "StateSaveLocation": f"{folder}/state",
+        "SlurmdSpoolDir": f"{folder}/spool/%n",
+        "SlurmctldPidFile": f"{folder}/spool/slurmctld.pid",
+        "SlurmdPidFile": f"{folder}/spool/%n.pid",
+        "SlurmctldLogFile": f"{folder}/log/slurmctld.log",
+        "SlurmdLogFile": f"{folder}/log/%n.log",
+        "PlugStackConfig": f"{folder}/plugstack.conf",
+        "ProctrackType": "proctrack/pgid",
+        "TaskPlugin": "task/none",
+        "JobAcctGatherType": "jobacct_gather/none",
+        "MailProg": "/bin/true",
+        **({"PluginDir": str(programs.plugin_dir)} if programs.plugin_dir else {}),
+    }
+
+
+def _settings(shape: Shape, private: dict[str, str], network: Network) -> dict[str, str]:
+    names = (item.name for node in shape.nodes for item in parse_gres(node.gres))
+    lists = {**_LISTS, "CommunicationParameters": network.parameters}
+    settings = {**_DEFAULTS, "GresTypes": ",".join(dict.fromkeys(names)), **private}
+    settings.update({key: ",".join(members) for key, members in lists.items()})
+    spelling = {key.lower(): key for key in settings}
+    for given, value in shape.settings.items():
+        key = spelling.get(given.lower(), given)
+        if re.search(r"[\r\n]", key + value):
+            raise BadInput(f"the setting {key!r} must stay on one line")
+        if key in private and value.lower() != private[key].lower():
+            raise PrivateSetting(f"a sandbox sets {key} itself, to keep apart from the machine")
+        settings[key] = _joined(value.split(","), lists[key]) if key in lists else value
+    return {key: value for key, value in settings.items() if value}
+
+
+def _joined(given: list[str], ours: Iterable[str]) -> str:
+    taken = {member.partition("=")[0].lower() for member in given}
+    rest = [member for member in ours if member.partition("=")[0].lower() not in taken]
+    return ",".join(filter(None, given + rest))
+
+
+def _node_line(name: str, node: NodeShape, address: str, port: int) -> str:
+    fields = {
+        "NodeName": name,
+        "NodeHostname": name,
+        "NodeAddr": address,
+        "Port": port,
+        "CPUs": node.cpus,
+        "Sockets": node.sockets,
+        "CoresPerSocket": node.cpus // node.sockets // node.threads,
+        "ThreadsPerCore": node.threads,
+        "RealMemory": node.memory,
+        "Gres": node.gres,
+        "Features": node.features,
+    }
+    return " ".join(f"{key}={value}" for key, value in fields.items() if value)
+
+
+def _gres_conf(dev: Path, nodes: dict[str, NodeShape]) -> str:
+    lines = [
+        f"NodeName={name} {line}" for name, node in nodes.items() for line in node.gres_lines()
+    ]
+    # Slurm takes any character device for a GPU, if its name ends in a number of its own.
+    for pattern in set(re.findall(r"\{dev\}/((?:[\w.-]|\[[\d,-]+\])+)", "\n".join(lines))):
+        for name in hostlist.expand(pattern):
+            if not (dev / name).is_symlink():
+                (dev / name).symlink_to("/dev/null")
+    return "".join(line.replace("{dev}", str(dev)) + "\n" for line in lines)

@@ -1,0 +1,47 @@
+"""Where and how a run may submit jobs on somebody's cluster."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from atf.errors import BadInput
+from atf.slurm.environment import submit_default
+
+_SUBMIT_SETTINGS = ("partition", "account", "qos", "reservation")
+
+
+@dataclass(frozen=True)
+class Site:
+    """The `--atf-*` options of an attached run."""
+
+    partition: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    reservation: str | None = None
+    nodes: str | None = None
+    """A host list. Jobs run nowhere else."""
+    workdir: Path | None = None
+    """A folder that the nodes can read and write. The default is the current one."""
+    queue_wait: float = 300.0
+    """Seconds that a job may wait behind other people's."""
+    query_rate: float = 5.0
+    """The most status queries in a second."""
+
+    def __post_init__(self) -> None:
+        for name in ("queue_wait", "query_rate"):
+            if not 0 < getattr(self, name) < 1e6:
+                option = f"--atf-{name.replace('_', '-')}"
+                raise BadInput(f"{option} must be above 0 and below a million")
+
+    def with_defaults_from(self, environ: Mapping[str, str]) -> Site:
+        """Fills the gaps from variables such as SBATCH_ACCOUNT, which users set on purpose."""
+        partition, account, qos, reservation = (
+            getattr(self, name) or submit_default(environ, name) for name in _SUBMIT_SETTINGS
+        )
+        return replace(self, partition=partition, account=account, qos=qos, reservation=reservation)
+
+    def options(self) -> dict[str, str]:
+        """The options that every submission carries."""
+        return {name: value for name in _SUBMIT_SETTINGS if (value := getattr(self, name))}

@@ -1,0 +1,76 @@
+"""Finds and cancels the jobs of given runs, and tells which runs are dead."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from atf.cluster.polling import ticks
+from atf.cluster.workspace import HEARTBEAT_SECONDS, RUN_NAME, RUNS, process_identity
+from atf.errors import CouldNotCheck
+from atf.slurm import queries
+from atf.slurm.commands import Slurm
+from atf.slurm.queries import QueueRow
+
+_TIMEOUT = 60
+
+
+def own_jobs(slurm: Slurm) -> list[QueueRow]:
+    """The current user's jobs that have not ended, of whichever run or none."""
+    return queries.queue(slurm, "--all", f"--user={os.getuid()}")
+
+
+def run_folder_of(job: QueueRow) -> Path | None:
+    """The folder of the run inside which a job was submitted."""
+    path = Path(job.workdir)
+    folders = (at for at in (path, *path.parents) if at.parent.name == RUNS)
+    return next((folder for folder in folders if RUN_NAME.fullmatch(folder.name)), None)
+
+
+def run_of(job: QueueRow) -> str | None:
+    """The run that submitted a job. A test may set the comment or the folder, but hardly both."""
+    if RUN_NAME.fullmatch(job.comment):
+        return job.comment
+    folder = run_folder_of(job)
+    return folder.name if folder else None
+
+
+def cancel_runs(slurm: Slurm, runs: Collection[str]) -> list[str]:
+    """Cancels the jobs of these runs, waits until they have stopped, and returns their ids."""
+    cancelled: dict[str, None] = {}
+    left: list[str] = []
+    # It goes round again because a job may submit another before it is cancelled.
+    for _ in ticks(_TIMEOUT, first=0.02, longest=1):
+        jobs = [job for job in own_jobs(slurm) if run_of(job) in runs]
+        left = [job.id for job in jobs if job.state != "COMPLETING"]
+        if not left:
+            return list(cancelled)
+        slurm.run(["scancel", "--quiet", *left])
+        cancelled.update(dict.fromkeys(left))
+    raise CouldNotCheck(f"jobs {', '.join(left)} outlived scancel; run `atf clean` later")
+
+
+def dead_runs(folders: Iterable[Path]) -> list[Path]:
+    """Those of these runs whose process is gone, on whichever host it was."""
+    suspects = {folder: _heartbeat(folder) for folder in folders if not _owner_is_here(folder)}
+    if any(folder.exists() for folder in suspects):
+        time.sleep(4 * HEARTBEAT_SECONDS)
+    return [folder for folder, beat in suspects.items() if _heartbeat(folder) == beat]
+
+
+def _heartbeat(folder: Path) -> bytes | None:
+    try:
+        return (folder / "heartbeat").read_bytes()
+    except FileNotFoundError:
+        return None
+
+
+def _owner_is_here(folder: Path) -> bool:
+    """True also for a run that is stopped by Ctrl-Z, whose heart does not beat."""
+    try:
+        pid, identity = (folder / "owner").read_text().strip().split(" ", 1)
+        return process_identity(int(pid)) == identity
+    except (FileNotFoundError, ValueError):
+        return False
