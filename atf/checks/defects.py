@@ -1,0 +1,128 @@
+"""Defects in released Slurm, as data. docs/known-defects.md shows how to see each."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+
+from atf.errors import BadInput, Wrong
+from atf.slurm.version import Version
+
+
+class Trait(enum.Enum):
+    """Something about a node that exposes it to a defect."""
+
+    GPUS = "GPUs"
+    SEVERAL_GPUS = "more than one GPU"
+    UNTYPED = "GPUs without a type"
+    TYPED = "GPUs with a type"
+    SEVERAL_TYPES = "GPUs of more than one type"
+    SHARED = "MPS or shards"
+    MPS = "MPS"
+    SHARD = "shards"
+    UNEVEN_SHARES = "GPUs with different numbers of shares"
+    CORES = "Cores= in gres.conf"
+    CR_SOCKET = "CR_Socket or CR_Socket_Memory"
+
+
+@dataclass(frozen=True)
+class Defect:
+    id: str
+    description: str
+    seen_on: tuple[str, ...]
+    """The releases on which it was reproduced. In their series a sandbox must show it."""
+    traits: tuple[Trait, ...]
+    """A node is exposed if it has all of these."""
+    workaround: str
+    fixed_in: str | None = None
+    """The release that fixes it, if known."""
+    gone_by: str | None = None
+    """Where that is not known: the first release that was seen not to have it."""
+    since: str | None = None
+    """The first release that may have it, if an older one was seen not to."""
+
+    def affects(self, version: Version) -> bool:
+        end = self.fixed_in or self.gone_by
+        too_old = self.since and version < Version.parse(self.since)
+        return not too_old and not (end and version >= Version.parse(end))
+
+    def is_certain_on(self, version: Version) -> bool:
+        series = {Version.parse(release)[:2] for release in self.seen_on}
+        return self.affects(version) and version[:2] in series
+
+    @property
+    def way_out(self) -> str:
+        release = self.fixed_in or self.gone_by
+        upgrade = f"Upgrade to {release} or later." if release else "No fix is known."
+        return f"{upgrade} {self.workaround}"
+
+
+class KnownDefect(Wrong):
+    """A test saw the very symptom of a known defect, on a version that has it."""
+
+    def __init__(self, defect: Defect) -> None:
+        super().__init__(
+            f"known Slurm defect {defect.id}: {defect.description} {defect.way_out} "
+            f"To live with it, give --atf-accept-defect={defect.id}."
+        )
+        self.defect = defect
+
+
+def find(defect_id: str) -> Defect:
+    if defect_id not in DEFECTS:
+        raise BadInput(f"no known defect has the id {defect_id!r}; they are {', '.join(DEFECTS)}")
+    return DEFECTS[defect_id]
+
+
+_ALL = ("22.05.8", "24.11.5", "26.05.5")
+_DEFECTS = (
+    Defect(
+        "shared-gpu-granted-whole",
+        "An untyped GPU that MPS or shard jobs are using is also granted whole to another job.",
+        seen_on=("22.05.8",),
+        fixed_in="23.11.5",
+        traits=(Trait.UNTYPED, Trait.SHARED),
+        workaround="Giving the GPUs a Type avoids it.",
+    ),
+    Defect(
+        "step-gpus-ignored",
+        "In a job of --gpus-per-node, a step that asks for fewer with --gpus gets all of them.",
+        seen_on=("22.05.8",),
+        fixed_in="24.11.0",
+        traits=(Trait.SEVERAL_GPUS,),
+        workaround="Steps can ask with --gpus-per-node instead.",
+    ),
+    Defect(
+        "step-gres-none-refused",
+        "In a job of --gpus-per-node, a step with --gres=none is refused.",
+        seen_on=("22.05.8",),
+        fixed_in="23.02.5",
+        traits=(Trait.GPUS,),
+        workaround="Jobs can ask with --gres instead.",
+    ),
+    Defect(
+        "step-loses-gpu-of-other-socket",
+        "Under CR_Socket, a step does not get all of its job's GPUs if they have different Cores=.",
+        seen_on=("24.11.5",),
+        since="23.02.0",
+        fixed_in="26.05.3",
+        traits=(Trait.CR_SOCKET, Trait.CORES, Trait.SEVERAL_GPUS),
+        workaround="Jobs can ask for CPUs on every socket that their GPUs belong to.",
+    ),
+    Defect(
+        "enforce-binding-wrong-socket",
+        "With --cpus-per-gpu and enforce-binding, a job gets CPUs away from its GPUs' socket.",
+        seen_on=("22.05.8", "24.11.5"),
+        fixed_in="25.11.0",
+        traits=(Trait.CORES, Trait.SEVERAL_GPUS),
+        workaround="Jobs can ask with --cpus-per-task instead.",
+    ),
+    Defect(
+        "share-exceeds-gpu",
+        "Where untyped GPUs have different share counts, a request lands on one that is too small.",
+        seen_on=_ALL,
+        traits=(Trait.UNTYPED, Trait.UNEVEN_SHARES),
+        workaround="Giving the GPUs a Type avoids it.",
+    ),
+)
+DEFECTS = {defect.id: defect for defect in _DEFECTS}

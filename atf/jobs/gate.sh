@@ -1,0 +1,63 @@
+#!/bin/sh
+# The body of every job and step: reports what it was given, then obeys orders until released.
+# Usage: gate.sh FOLDER task|script
+# Files are the only channel, and each is opened anew for every look, which NFS needs to see news.
+
+folder=$1
+rank=0
+[ "$2" = task ] && rank=${SLURM_PROCID:-0}
+
+report() {
+    read -r names <"$folder/../variables" || return
+    for name in $names; do
+        eval "[ \"\${$name+set}\" ] && printf '%s=%s\\0' $name \"\$$name\""
+    done
+    printf 'end\0'
+}
+
+# The number of an order names its files: the script, its process id, its output and its status.
+run() {
+    /bin/sh "$folder/run.$1" >"$folder/out.$1" 2>"$folder/err.$1" &
+    echo $! >"$folder/pid.$1"
+    wait $!
+    echo $? >"$folder/exit.$1"
+}
+
+signal() {
+    # Only while it runs: afterwards its id may be another process's.
+    [ -e "$folder/exit.$1" ] || { read -r pid <"$folder/pid.$1" && kill -s "$2" "$pid"; } 2>/dev/null
+}
+
+leave() {
+    for command in $commands; do signal "$command" TERM; done
+}
+
+commands=
+trap leave EXIT
+trap 'exit 143' TERM HUP INT
+report >"$folder/task.$rank" || { echo "atf: cannot write in the work folder $folder" >&2; exit 97; }
+
+obeyed=0 quiet=0 silence=0 last_beat=
+while read -r beat <"$folder/../heartbeat"; do
+    number=0
+    while read -r target verb argument detail; do
+        number=$((number + 1))
+        [ $number -gt $obeyed ] || continue
+        obeyed=$number quiet=0
+        [ "$target" = "$rank" ] || [ "$target" = all ] || continue
+        case $verb in
+        run) commands="$commands $argument"; run "$argument" & ;;
+        signal) signal "$argument" "$detail" ;;
+        release) : >"$folder/released.$rank"; exit "$argument" ;;
+        esac
+    done <"$folder/orders"
+
+    # In hundredths of a second: quick while orders come, and gentle on the node when none do.
+    if [ $quiet -lt 30 ]; then pause=2; elif [ $quiet -lt 300 ]; then pause=5; else pause=20; fi
+    sleep 0.$((pause / 10))$((pause % 10)) 2>/dev/null || { pause=100; sleep 1; }
+    quiet=$((quiet + pause)) silence=$((silence + pause))
+    [ "$beat" = "$last_beat" ] || last_beat=$beat silence=0
+    [ $silence -lt 1500 ] || break
+done
+echo "atf: the run that submitted this job is gone" >&2
+exit 98

@@ -1,0 +1,88 @@
+"""What a job or step asks for: keyword arguments, as Slurm's long options."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from atf.cluster.node import Node
+from atf.errors import BadInput
+from atf.slurm.gres import SHARED, Gres, parse_gres
+
+Option = str | int | bool | Node | Sequence[Node] | None
+
+_GRES_OPTIONS = (
+    "gres", "gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task", "ntasks-per-gpu",
+    "tres-per-task",
+)  # fmt: skip
+_BINDING_OPTIONS = ("gpu-bind", "tres-bind", "gpus-per-task", "ntasks-per-gpu", "tres-per-task")
+
+
+@dataclass(frozen=True)
+class Request:
+    """Long options by name. A flag's value is the empty string."""
+
+    options: Mapping[str, str]
+
+    @classmethod
+    def of(cls, **keywords: Option) -> Request:
+        """`gpus_per_node=2` is `--gpus-per-node=2`, and `overlap=True` is `--overlap`.
+
+        `node=` and `nodes=[...]` ask for exactly those nodes, and `cpus=` is per task. An option
+        that is None or False is left out.
+        """
+        options: dict[str, str] = {}
+        for keyword, value in keywords.items():
+            if value is None or value is False:
+                continue
+            if keyword == "node" or (keyword == "nodes" and not isinstance(value, str | int)):
+                nodes = value if isinstance(value, list | tuple) else [value]
+                options.update(nodes=str(len(nodes)), nodelist=",".join(map(str, nodes)))
+            else:
+                name = "cpus-per-task" if keyword == "cpus" else keyword.replace("_", "-")
+                options[name] = "" if value is True else str(value)
+        return cls(options)
+
+    @property
+    def argv(self) -> list[str]:
+        return [
+            f"--{name}={value}" if value else f"--{name}" for name, value in self.options.items()
+        ]
+
+    def with_defaults(self, defaults: Mapping[str, str]) -> Request:
+        missing = {name: value for name, value in defaults.items() if name not in self.options}
+        return Request({**self.options, **missing})
+
+    def has(self, *names: str) -> bool:
+        return any(name in self.options for name in names)
+
+    @property
+    def names_gres(self) -> bool:
+        """Whether it says anything about GPUs or shares. A step that does not, inherits."""
+        return self.has(*_GRES_OPTIONS)
+
+    @property
+    def binds_gpus(self) -> bool:
+        """Whether its tasks may each see only some of its GPUs."""
+        return self.has(*_BINDING_OPTIONS)
+
+    @property
+    def per_node(self) -> list[Gres]:
+        """What it asks for on each of its nodes."""
+        return self._gres("gres") + self._gres("gpus-per-node", prefix="gpu:")
+
+    @property
+    def per_job(self) -> list[Gres]:
+        return self._gres("gpus", prefix="gpu:")
+
+    @property
+    def shares(self) -> Gres | None:
+        return next((item for item in self.per_node if item.name in SHARED), None)
+
+    def _gres(self, option: str, prefix: str = "") -> list[Gres]:
+        # A test may send nonsense on purpose. Slurm is the one to refuse it.
+        with contextlib.suppress(BadInput):
+            items = filter(None, self.options.get(option, "").split(","))
+            return parse_gres(",".join(prefix + item for item in items))
+        return []

@@ -1,0 +1,86 @@
+"""What one task was told about its GPUs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from atf.cluster.node import Node
+from atf.errors import Wrong
+from atf.slurm.environment import DEVICE_VARIABLES, PERCENTAGE
+
+_NUMBER = re.compile(r"0|[1-9][0-9]*")
+_UUID = re.compile(r"(GPU|MIG)-[\w/-]+")
+
+
+@dataclass(frozen=True)
+class View:
+    """A task's variables. `node` is None for salloc's shell, which runs on the submit host."""
+
+    node: Node | None
+    rank: int
+    env: Mapping[str, str]
+    """Only the variables about GPUs and about the task's place in its job."""
+    in_step: bool
+
+    @property
+    def devices(self) -> tuple[int, ...]:
+        """The GPUs that the task sees, by their node-wide index, as the controller counts them."""
+        name = self.device_variable
+        seen = self.listed(name)
+        by_uuid = bool(seen) and all(map(_UUID.fullmatch, seen))
+        renumbered = self.node and self.node.confines_devices and name in DEVICE_VARIABLES
+        if not seen or not (by_uuid or renumbered):
+            return self.indices(name)
+        granted = self.indices(self.index_variable)
+        from_zero = [str(index) for index in range(len(granted))]
+        if not (len(set(seen)) == len(seen) == len(granted) if by_uuid else seen == from_zero):
+            wanted = f"{len(granted)} different UUIDs" if by_uuid else ",".join(from_zero)
+            raise Wrong(
+                f"{self} has {name}={self.env[name]}; expected {wanted or 'none'}, "
+                f"for its GPUs {list(granted)}"
+            )
+        return granted
+
+    @property
+    def percentage(self) -> int | None:
+        """CUDA_MPS_ACTIVE_THREAD_PERCENTAGE; None where it is not set."""
+        return self._number(PERCENTAGE)
+
+    @property
+    def shards(self) -> int | None:
+        """SLURM_SHARDS_ON_NODE; None where it is not set."""
+        return self._number("SLURM_SHARDS_ON_NODE")
+
+    @property
+    def device_variable(self) -> str:
+        """The variable that tells programs on this node which GPUs to use."""
+        if self.node is None or PERCENTAGE in self.env:
+            return DEVICE_VARIABLES[0]
+        return (*self.node.device_variables, self.index_variable)[0]
+
+    @property
+    def index_variable(self) -> str:
+        """Slurm's own list of the task's GPUs, which is never renumbered."""
+        return "SLURM_STEP_GPUS" if self.in_step else "SLURM_JOB_GPUS"
+
+    def listed(self, name: str) -> list[str]:
+        value = self.env.get(name, "")
+        return [] if value in ("", "NoDevFiles") else value.split(",")
+
+    def indices(self, name: str) -> tuple[int, ...]:
+        if not all(map(_NUMBER.fullmatch, self.listed(name))):
+            raise Wrong(f"{self} has {name}={self.env[name]!r}, which is no list of devices")
+        return tuple(sorted(map(int, self.listed(name))))
+
+    def __str__(self) -> str:
+        who = f"task {self.rank}" if self.in_step else "the script"
+        return f"{who} on {self.node or 'the submit host'}"
+
+    def _number(self, name: str) -> int | None:
+        if name not in self.env:
+            return None
+        if not _NUMBER.fullmatch(self.env[name]):
+            raise Wrong(f"{self} has {name}={self.env[name]!r}, which is no whole number")
+        return int(self.env[name])
