@@ -1,0 +1,1 @@
+"""The function API: the names that tests written for Slurm's own test library call."""

@@ -1,0 +1,131 @@
+"""`require_*`: a sandbox is built to fit. Any other cluster must fit, or the module is skipped."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from atf.cluster.sandbox import Sandbox
+from atf.cluster.sandbox_files import PrivateSetting, default_setting
+from atf.errors import BadInput, CouldNotCheck, NotApplicable
+from atf.functions import context
+from atf.functions.wishes import Wishes
+from atf.jobs.selection import try_a_job
+from atf.slurm import queries
+
+
+def require_config_parameter(name: str, value: object, source: str = "slurm") -> None:
+    """With `source="gres"`, `name` is "Name" and `value` maps each GRES to its keys."""
+    if source == "gres":
+        if name.lower() != "name" or not isinstance(value, Mapping):
+            raise BadInput('with source="gres", give "Name" and {"gpu": {"File": ...}, ...}')
+        for gres, keys in value.items():
+            _wishes().gres[gres] = {key.lower(): str(each) for key, each in keys.items()}
+        _require_nodes_that_suit(f"gres.conf with {dict(value)}")
+        return
+    wanted = "" if value is None else str(value)
+    if _builds_shapes(source):
+        _wishes().settings[name.lower()] = wanted
+    elif _members(actual := _actual(name)) != _members(wanted):
+        raise NotApplicable(f"needs {name}={wanted}, and this cluster has {actual or 'none'}")
+
+
+def require_config_parameter_includes(name: str, value: object, source: str = "slurm") -> None:
+    """The same for one member of a comma list."""
+    if _builds_shapes(source):
+        settings = _wishes().settings
+        so_far = settings.get(name.lower(), default_setting(name))
+        if str(value).lower() not in _members(so_far):
+            settings[name.lower()] = _with_member(so_far, str(value))
+    elif not _members(str(value)) <= _members(actual := _actual(name)):
+        raise NotApplicable(f"needs {value} in {name}, and this cluster has {actual or 'none'}")
+
+
+def require_tty(number: int) -> None:
+    """`/dev/tty0` up to this one may be named as GPUs: stand-ins or real GPUs take their place."""
+    if not isinstance(number, int) or number < 0:
+        raise BadInput(f"require_tty takes the number of a tty, not {number!r}")
+
+
+def require_nodes(count: int, requirements: Iterable[tuple[str, object]] = ()) -> None:
+    """The keys are CPUs, Cores, Sockets, RealMemory, Features and Gres."""
+    wishes, requirements = _wishes(), list(requirements)
+    wishes.count = max(wishes.count, count)
+    for key, value in requirements:
+        wishes.add_node_key(key, value)
+    _require_nodes_that_suit(", ".join(f"{key}={value}" for key, value in requirements))
+
+
+def require_slurm_running() -> None:
+    """Starts the sandbox that the calls so far describe, or checks the attached cluster."""
+    module = context.current()
+    try:
+        provider = module.provider
+    except PrivateSetting as error:
+        raise NotApplicable(str(error)) from None
+    suitable = [node for node in provider.inventory.nodes.values() if module.wishes.suits(node)]
+    if module.session.builds_shapes:
+        suitable = list(provider.inventory.nodes.values())
+    records = queries.nodes(provider.slurm, (node.name for node in suitable))
+    up = [node for node in suitable if not records[node.name].trouble]
+    if len(up) < max(1, module.wishes.count):
+        troubles = [record.trouble for record in records.values() if record.trouble]
+        raise CouldNotCheck(f"too few nodes take jobs: {'; '.join(troubles[:8])}")
+    if not isinstance(provider, Sandbox):
+        try_a_job(provider, min(up, key=lambda node: records[node.name].number("CPUAlloc")))
+
+
+def get_version() -> tuple[int, ...]:
+    return tuple(context.current_session().version)
+
+
+def require_version(min: Sequence[int], reason: str | None = None) -> None:
+    if get_version() < tuple(min):
+        wanted = ".".join(map(str, min))
+        raise NotApplicable(
+            reason or f"needs Slurm {wanted}, not {context.current_session().version}"
+        )
+
+
+def require_auto_config(reason: str = "") -> None:
+    """Skips unless in a sandbox that is built for the module."""
+    if not context.current_session().builds_shapes:
+        raise NotApplicable("needs a sandbox of its own" + (f": {reason}" if reason else ""))
+
+
+def _builds_shapes(source: str) -> bool:
+    if source != "slurm":
+        raise NotApplicable(f"needs a setting in {source}.conf, which atf does not manage")
+    return context.current_session().builds_shapes
+
+
+def _wishes() -> Wishes:
+    module = context.current()
+    if module.is_running and module.session.builds_shapes:
+        raise BadInput("the sandbox is already running: require_slurm_running() must come last")
+    return module.wishes
+
+
+def _require_nodes_that_suit(what: str) -> None:
+    module = context.current()
+    if not module.session.builds_shapes:
+        nodes = module.session.given_cluster().inventory.nodes.values()
+        found, wanted = sum(map(module.wishes.suits, nodes)), max(1, module.wishes.count)
+        if found < wanted:
+            raise NotApplicable(f"needs {wanted} nodes of {what or 'any kind'}, and {found} fit")
+
+
+def _actual(name: str) -> str:
+    return context.current_session().given_cluster().inventory.config.get(name.lower(), "")
+
+
+def _members(value: str) -> set[str]:
+    return set(filter(None, value.lower().split(",")))
+
+
+def _with_member(so_far: str, member: str) -> str:
+    # Slurm takes one unit of allocation only, so CR_Core replaces CR_CPU.
+    def is_unit(word: str) -> bool:
+        return word.lower().removesuffix("_memory") in ("cr_cpu", "cr_core", "cr_socket")
+
+    kept = [word for word in so_far.split(",") if word and not (is_unit(word) and is_unit(member))]
+    return ",".join([*kept, member])

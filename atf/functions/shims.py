@@ -1,0 +1,53 @@
+"""Stand-ins for sbatch, srun and salloc that add the run's options to a test's own command lines.
+
+They come first on PATH, which jobs inherit, so they also reach jobs submitted from inside jobs.
+The test's own options come later on the line, and win.
+"""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+
+from atf.cluster.provider import Provider
+from atf.slurm import hostlist
+
+_SHORT = {"job-name": "-J", "time": "-t", "comment": "--comment"}
+_FIND_REAL = """#!/bin/sh
+atf_real=$(
+    set -f
+    IFS=:
+    for folder in $PATH; do
+        [ -e "$folder/.atf-shims" ] || [ ! -x "$folder/{command}" ] || {{ echo "$folder"; break; }}
+    done
+)/{command}
+"""
+_STEPS_PASS = """case "${SLURM_JOB_ID:+ --jobid} $*" in *" --jobid"*) exec "$atf_real" "$@" ;; esac
+"""
+# A script's #SBATCH lines would lose against the command line, so it is looked at first.
+_DIRECTED = """directed() {
+    pattern=$1
+    shift
+    for word; do
+        [ -f "$word" ] && grep -qsE -e "^#SBATCH.*[[:space:]]($pattern)" -- "$word" && return
+    done
+    return 1
+}
+"""
+
+
+def write(provider: Provider, unsuitable: list[str]) -> Path:
+    folder = provider.workspace.new_folder()
+    (folder / ".atf-shims").touch()
+    options = {**provider.job_options(), "job-name": f"{provider.workspace.name}-{folder.name}"}
+    if unsuitable:
+        options["exclude"] = hostlist.compress([*provider.inventory.excluded, *unsuitable])
+    for command, preamble in (("sbatch", _DIRECTED), ("srun", _STEPS_PASS), ("salloc", "")):
+        lines = [_FIND_REAL.format(command=command) + preamble]
+        for name, value in options.items():
+            yields = command == "sbatch" and name in _SHORT
+            unless = f"directed '{_SHORT[name]}|--{name}' \"$@\" || " if yields else ""
+            lines.append(f'{unless}set -- {shlex.quote(f"--{name}={value}")} "$@"')
+        (folder / command).write_text("\n".join([*lines, 'exec "$atf_real" "$@"\n']))
+        (folder / command).chmod(0o700)
+    return folder

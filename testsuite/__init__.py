@@ -1,0 +1,1 @@
+"""The acceptance tests, a module per subject."""
