@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from atf.errors import BadInput
-from atf.gpu.errors import DeviceFailed, NoDevice, NoGpu, OutOfMemory
+from atf.gpu.errors import DeviceFailed, NoDevice, NoGpu, OutOfMemory, require_extra
 
 _DRAIN_SECONDS = 10.0
 
@@ -159,10 +159,9 @@ class Context:
 
 @functools.cache
 def _api() -> Any:
-    try:
-        from cuda.bindings import driver
-    except ImportError:
-        raise NoGpu.for_lack_of("cuda-bindings") from None
+    require_extra()
+    from cuda.bindings import driver
+
     try:
         (status,) = driver.cuInit(0)
     except (RuntimeError, OSError):

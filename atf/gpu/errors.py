@@ -1,14 +1,12 @@
 """What can go wrong with a real device."""
 
+from importlib.util import find_spec
+
 from atf.errors import CouldNotCheck, Wrong
 
 
 class NoGpu(CouldNotCheck):
     """There is no driver, no device, or the `gpu` extra is not installed."""
-
-    @classmethod
-    def for_lack_of(cls, package: str) -> "NoGpu":
-        return cls(f"{package} is not installed: install slurm-atf with its extra, slurm-atf[gpu]")
 
 
 class NoDevice(NoGpu):
@@ -21,3 +19,8 @@ class OutOfMemory(CouldNotCheck):
 
 class DeviceFailed(Wrong):
     """A device returned an error or a wrong result, or stopped answering."""
+
+
+def require_extra() -> None:
+    if not all(map(find_spec, ("pynvml", "cuda", "cuda.bindings"))):
+        raise NoGpu("NVIDIA's Python packages are missing: install the extra, slurm-atf[gpu]")

@@ -6,7 +6,7 @@ import functools
 from dataclasses import dataclass, field
 from typing import Any
 
-from atf.gpu.errors import DeviceFailed, NoDevice, NoGpu
+from atf.gpu.errors import DeviceFailed, NoDevice, NoGpu, require_extra
 
 DEVICE_FOLDER = "/dev"
 
@@ -92,10 +92,9 @@ def cards() -> list[Card]:
 
 @functools.cache
 def _api() -> Any:
-    try:
-        import pynvml
-    except ImportError:
-        raise NoGpu.for_lack_of("nvidia-ml-py") from None
+    require_extra()
+    import pynvml
+
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:

@@ -20,10 +20,6 @@ _SHARES = {"mps": 100, "shard": 4}
 _SMALLEST_CAP = 1024
 
 
-class AllClaimed(CouldNotCheck):
-    """The ledger has a claim on every GPU that could be used."""
-
-
 @contextmanager
 def real_shape(sharing: str | None) -> Iterator[Shape]:
     """One node with the visible GPUs that nobody has claimed, shared by `mps`, `shard` or not.
@@ -39,7 +35,7 @@ def real_shape(sharing: str | None) -> Iterator[Shape]:
         taken = undo.enter_context(borrow([card.uuid for card in cards], Ledger()))
         cards = [card for card in cards if card.uuid not in taken]
         if not cards:
-            raise AllClaimed("; ".join(taken.values()))
+            raise CouldNotCheck("; ".join(taken.values()))
         cards.sort(key=lambda card: (len(card.file), card.file))  # as Slurm numbers them
         prolog = [f'if [ -z "${PERCENTAGE}" ]; then :']
         if cards != machine[: len(cards)]:

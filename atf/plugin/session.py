@@ -146,11 +146,12 @@ def pytest_report_header(config: pytest.Config) -> str:
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
-    """Parallel workers take turns on an attached cluster, or they would crowd each other out."""
+    """Parallel workers take turns on an attached cluster and on real GPUs, which they share."""
     config = item.config
     is_worker = hasattr(config, "workerinput") and config.option.basetemp
     with contextlib.ExitStack() as stack:
-        if is_worker and item.get_closest_marker("atf") and clusters_of(config).is_attached:
+        on_site = is_worker and item.get_closest_marker("atf") and clusters_of(config).is_attached
+        if on_site or (is_worker and item.get_closest_marker("atf_real_gpus")):
             shared_folder = os.open(Path(config.option.basetemp).parent, os.O_RDONLY)
             stack.callback(os.close, shared_folder)
             fcntl.flock(shared_folder, fcntl.LOCK_EX)
