@@ -1,0 +1,151 @@
+"""What the accounting database records of GPUs and MPS shares, and the limits that it sets on them.
+
+These tests only read the database. Those of limits run on the throwaway cluster of
+`docker/run --profile accounting` alone, for which docker/make-accounts creates the limits.
+"""
+
+import pytest
+
+from atf import needs
+from atf.cluster.polling import ticks
+from atf.errors import CouldNotCheck
+from atf.slurm.records import FINAL_STATES
+
+KINDS = "gpu", "mps"
+
+
+def tracks(kind):
+    def is_tracked(node):
+        has_database = node.has_setting("AccountingStorageType", "accounting_storage/slurmdbd")
+        return has_database and node.has_setting("AccountingStorageTRES", f"gres/{kind}")
+
+    return needs(mps=kind == "mps", having={f"gres/{kind} in an accounting database": is_tracked})
+
+
+each_kind = pytest.mark.parametrize("kind", [pytest.param(k, marks=tracks(k)) for k in KINDS])
+on_our_own_cluster = needs(
+    having={
+        "the limits of docker/run --profile accounting": (
+            lambda node: node.has_setting("ClusterName", "atf-docker")
+        )
+    }
+)
+
+
+def gres_in(tres):
+    """`cpu=1,gres/gpu=2` is {"gpu": 2}."""
+    counts = dict(item.split("=") for item in tres.split(",") if item)
+    return {kind: int(counts[f"gres/{kind}"]) for kind in KINDS if f"gres/{kind}" in counts}
+
+
+def recorded(cluster, job, field, *steps):
+    """One TRES field of an ended job and of these steps, in that order."""
+    wanted = [job.id, *(step.id for step in steps)]
+    columns = f"--format=JobID,State,{field}"
+    # The controller hands its records to the database in its own time.
+    for _ in ticks(60, first=0.1, longest=2):
+        text = cluster.slurm.query(
+            "sacct", "--noheader", "--parsable2", f"--jobs={job.id}", columns
+        )
+        rows = (line.split("|") for line in text.splitlines())
+        ended = {name: tres for name, state, tres in rows if state in FINAL_STATES}
+        if ended.keys() >= set(wanted):
+            return [gres_in(ended[name]) for name in wanted]
+    raise CouldNotCheck(f"after 60 s sacct has not seen the end of {', '.join(wanted)}:\n{text}")
+
+
+def amount(node, kind):
+    """A count that a job can have, and a step half of."""
+    return 2 if kind == "gpu" else node.shares_per_gpu("mps") // 2 * 2
+
+
+def limit_of(cluster, holder, field, kind):
+    """The limit of {"account": NAME} or {"qos": NAME}."""
+    ((option, name),) = holder.items()
+    what = ["qos", name] if option == "qos" else ["association", f"account={name}"]
+    text = cluster.slurm.query("sacctmgr", "-nP", "show", *what, f"format={field}")
+    return gres_in(text.splitlines()[0])[kind]
+
+
+@each_kind
+@needs(gpus=2)
+def test_job_is_recorded_with_what_it_asked_and_got(cluster, node, kind, launch):
+    """sacct shows a job's GPUs or shares as requested and as allocated, and none of the other."""
+    count = amount(node, kind)
+    job = launch(node=node, gres=f"{kind}:{count}")
+    job.release()
+
+    assert recorded(cluster, job, "ReqTRES") == [{kind: count}]
+    assert recorded(cluster, job, "AllocTRES") == [{kind: count}]
+
+
+@each_kind
+@needs(gpus=2)
+def test_each_step_is_recorded_with_its_own_part(cluster, node, kind):
+    """A step is charged what it asked for, all of its job's if it inherits, or nothing."""
+    count = amount(node, kind)
+    job = cluster.sbatch(node=node, gres=f"{kind}:{count}")
+    steps = []
+    for gres in (f"{kind}:{count // 2}", None, "none"):
+        steps.append(job.step(gres=gres))
+        steps[-1].release()
+    job.release()
+
+    seen = recorded(cluster, job, "AllocTRES", *steps)
+    assert seen == [{kind: count}, {kind: count // 2}, {kind: count}, {}]
+
+
+@each_kind
+@needs(nodes=2, gpus=2)
+def test_record_adds_up_over_nodes(cluster, nodes, kind):
+    """--gres is per node, so a job and a step on two nodes are charged twice that."""
+    count = min(amount(node, kind) for node in nodes)
+    job = cluster.sbatch(nodes=nodes, gres=f"{kind}:{count}")
+    step = job.step().started()
+    job.release()
+
+    assert recorded(cluster, job, "AllocTRES", step) == [{kind: 2 * count}] * 2
+
+
+@each_kind
+@on_our_own_cluster
+@needs(gpus=3, jobs=2)
+@pytest.mark.parametrize(
+    ("holder", "field", "reason"),
+    [
+        ({"account": "atf-total"}, "GrpTRES", "AssocGrpGRES"),
+        ({"qos": "atf-total"}, "GrpTRES", "QOSGrpGRES"),
+        ({"qos": "atf-per-user"}, "MaxTRESPerUser", "QOSMaxGRESPerUser"),
+    ],
+    ids=["association", "qos", "qos-per-user"],
+)
+def test_limit_on_the_total_holds_the_next_job(cluster, node, kind, holder, field, reason):
+    """Jobs can use a limit up. The next waits beside free devices, says why, and starts after."""
+    limit = limit_of(cluster, holder, field, kind)
+    first = cluster.sbatch(node=node, gres=f"{kind}:{limit}", **holder).started()
+
+    second = cluster.sbatch(node=node, gres=f"{kind}:1", **holder)
+    assert second.pending_reason() == reason
+
+    first.release()
+    assert second.devices == second.allocation.devices
+
+
+@each_kind
+@on_our_own_cluster
+@needs(gpus=3, alone=True)
+@pytest.mark.parametrize(
+    ("holder", "reason"),
+    [
+        ({"account": "atf-per-job"}, "AssocMaxGRESPerJob"),
+        ({"qos": "atf-per-job"}, "QOSMaxGRESPerJob"),
+    ],
+    ids=["association", "qos"],
+)
+def test_limit_per_job_holds_a_job_of_one_more(cluster, node, kind, holder, reason):
+    """A job of exactly the limit runs. One of one more waits on an idle node, and says why."""
+    limit = limit_of(cluster, holder, "MaxTRESPerJob", kind)
+    cluster.sbatch(node=node, gres=f"{kind}:{limit}", **holder).release()
+
+    too_large = cluster.sbatch(node=node, gres=f"{kind}:{limit + 1}", **holder)
+    assert too_large.pending_reason() == reason
