@@ -69,13 +69,22 @@ class Sandbox(Provider):
 
         self._start_munge()
         self._start_controller()
-        stepd = self._programs.paths["slurmstepd"]
+        stepd = self._by_its_name("slurmstepd")
         for node in nodes:
             self._start(node, "slurmd", "-D", "-N", node, "-d", stepd)
         self._wait_for_nodes()
 
     def _start(self, name: str, program: str, *arguments: object) -> None:
-        self.keeper.start(name, [self._programs.paths[program], *arguments], self.slurm.environment)
+        self.keeper.start(name, [self._by_its_name(program), *arguments], self.slurm.environment)
+
+    def _by_its_name(self, program: str) -> Path:
+        """Slurm's daemons go by their own name: started as slurmctld-wlm, one ignores all GRES."""
+        path, link = self._programs.paths[program], self.path / program
+        if path.name == program:
+            return path
+        if not link.is_symlink():
+            link.symlink_to(path)
+        return link
 
     def _start_munge(self) -> None:
         kinds = {"socket": "socket", "key-file": "key", "pid-file": "pid", "seed-file": "seed"}
