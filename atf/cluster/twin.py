@@ -12,9 +12,9 @@ from atf.cluster import twin_nodes, twin_settings
 from atf.cluster.shape import NodeShape, Shape
 from atf.cluster.twin_settings import GPU_GRES, fits
 from atf.errors import BadInput, Wrong
-from atf.slurm import hostlist
+from atf.slurm import hostlist, queries
+from atf.slurm.commands import Slurm
 from atf.slurm.conffile import printable
-from atf.slurm.records import NodeRecord
 from atf.slurm.siteconf import NodeGroup, SiteConf
 
 _NODES_PER_SHAPE = 2
@@ -61,9 +61,9 @@ def twin_of(directory: Path) -> Twin:
     return Twin(shape, [printable(line) for line in left_out])
 
 
-def require_accepted(nodes: Iterable[NodeRecord]) -> None:
+def require_accepted(slurm: Slurm) -> None:
     """Raises Wrong, in Slurm's words, if a running twin has a node that Slurm turned down."""
-    if troubles := [node.trouble for node in nodes if node.trouble]:
+    if troubles := [node.trouble for node in queries.nodes(slurm).values() if node.trouble]:
         raise Wrong("this Slurm rejects the site's configuration:\n  " + "\n  ".join(troubles))
 
 

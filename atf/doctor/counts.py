@@ -6,12 +6,11 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from atf.doctor.finding import Finding, error, stopper, warning
+from atf.doctor import shares
+from atf.doctor.finding import TOO_FEW, Finding, error, stopper, warning
 from atf.slurm.gres import SHARED
 from atf.slurm.gresconf import GresLine
 from atf.slurm.siteconf import NodeGroup, SiteConf
-
-_INVALID = 'The node becomes invalid: "count reported lower than configured".'
 
 
 def check_declaration(site: SiteConf, group: NodeGroup) -> Iterator[Finding]:
@@ -30,10 +29,6 @@ def check_declaration(site: SiteConf, group: NodeGroup) -> Iterator[Finding]:
                 '"Invalid generic resource (gres) specification".',
                 f"Add {item.name} to GresTypes, in the same case, and restart the daemons.",
             )
-    for name in types:
-        if len({item.type is None for item in group.declared(name)}) > 1:
-            cause = f"Gres= has {name} both with and without a type, so slurmd stops."
-            yield stopper("mixed-types", place, cause, f"Give every {name} of the node a type.")
     declared = {item.name for item in group.node.gres}
     for line in group.lines:
         if line.name in types or line.name in declared:
@@ -55,12 +50,16 @@ def check(site: SiteConf, group: NodeGroup, name: str) -> Iterator[Finding]:
         yield from _undeclared(site, group, name)
     elif not group.promised(name):
         return
+    elif len({item.type is None for item in group.declared(name)}) > 1:
+        cause = f"Gres= has {name} both with and without a type, so slurmd stops."
+        fix = f"Give every {name} of the node a type."
+        yield stopper("mixed-types", group.node.place_of("Gres"), cause, fix)
     elif name == "gpu":
         # With AutoDetect the count is the hardware's, which no file shows.
         if not group.autodetect:
             yield from _gpus(site, group)
     elif name in SHARED:
-        yield from _shares(group, name)
+        yield from shares.check(group, name)
 
 
 def _undeclared(site: SiteConf, group: NodeGroup, name: str) -> Iterator[Finding]:
@@ -95,14 +94,14 @@ def _gpus(site: SiteConf, group: NodeGroup) -> Iterator[Finding]:
         yield stopper(
             "no-gpu-line",
             group.node.place_of("Gres"),
-            f"Gres= promises gpu:{promised}, but {site.gres_path} {lack}. {_INVALID}",
+            f"Gres= promises gpu:{promised}, but {site.gres_path} {lack}. {TOO_FEW}",
             f"Describe the devices in gres.conf, such as: {example}",
         )
     elif not lines[0].devices:
         yield stopper(
             "no-file",
             lines[0].place,
-            f"The line has no File=, and Slurm drops a GPU without a device file. {_INVALID}",
+            f"The line has no File=, and Slurm drops a GPU without a device file. {TOO_FEW}",
             f"Name the devices instead of counting them, such as: {example}",
         )
     elif mismatches := list(_types(group, lines)):
@@ -132,7 +131,7 @@ def _types(group: NodeGroup, lines: list[GresLine]) -> Iterator[Finding]:
             "type-mismatch",
             odd.place,
             f"slurm.conf promises GPUs of type {missing}, but this line has {found}. "
-            + ("The case differs, and the node becomes invalid." if only_case else _INVALID),
+            + ("The case differs, and the node becomes invalid." if only_case else TOO_FEW),
             f"Write Type={missing} here, or change Gres= in slurm.conf to match.",
         )
 
@@ -150,7 +149,7 @@ def _gpu_counts(group: NodeGroup, lines: list[GresLine]) -> Iterator[Finding]:
         figures = f"slurm.conf promises {promised[kind]} of {kind}, and gres.conf names {devices}."
         if devices < promised[kind]:
             fix = "Name the missing devices in gres.conf, or lower the count in Gres=."
-            yield stopper("too-few-files", place, f"{figures} {_INVALID}", fix)
+            yield stopper("too-few-files", place, f"{figures} {TOO_FEW}", fix)
         elif devices > promised[kind]:
             fix = f"Write {kind}:{devices} in Gres=, unless the rest are held back on purpose."
             yield warning("unused-gpus", place, f"{figures} No job gets the rest.", fix)
@@ -172,40 +171,3 @@ def _order(group: NodeGroup) -> Iterator[Finding]:
             "than they were given.",
             "List the types in the order of their devices, or set ConstrainDevices=yes.",
         )
-
-
-def _shares(group: NodeGroup, name: str) -> Iterator[Finding]:
-    place, lines = group.node.place_of("Gres"), group.lines_of(name)
-    if not group.promised("gpu"):
-        cause = f"Gres= has {name} but no gpu to share, so slurmd stops."
-        yield stopper("shares-without-gpu", place, cause, "Add the GPUs to the node's Gres=.")
-        return
-    promised, given = group.promised(name), sum(line.amount for line in lines)
-    figures = f"slurm.conf promises {name}:{promised}, and gres.conf adds up to {given}."
-    fix = f"Make the two agree. Count= is for the whole line, not for each file of a {name} line."
-    if lines and given < promised:
-        yield stopper("share-count", lines[-1].place, f"{figures} slurmd stops.", fix)
-    elif given > promised:
-        yield warning("share-count", lines[-1].place, f"{figures} No job gets the rest.", fix)
-    if not group.autodetect:
-        yield from _share_devices(group, name)
-
-
-def _share_devices(group: NodeGroup, name: str) -> Iterator[Finding]:
-    gpus = group.used("gpu")
-    if not gpus:
-        return
-    unshared = {path for line in gpus for path in line.paths}
-    for line in group.used(name):
-        if stray := [path for path in line.files if path not in unshared]:
-            cause = f"{stray[0]} is not one of the node's GPUs, or has shares already. {_INVALID}"
-            yield stopper("share-file", line.place, cause, "Name each GPU's File= once.")
-        unshared.difference_update(line.files)
-    place = group.node.place_of("Gres")
-    types = {item.type for item in group.declared(name) if item.type}
-    for kind in sorted(types.difference(line.type for line in gpus)):
-        cause = f"Gres= has {name}:{kind}, but no GPU has that type. The node becomes invalid."
-        yield stopper("type-mismatch", place, cause, f"Leave the type out: {name} takes the GPU's.")
-    if len(types) > 1 and not any(line.devices for line in group.lines_of(name)):
-        cause = f"{name} has several types but no File= to tell them apart, so slurmd stops."
-        yield stopper("share-file", place, cause, f"Give each GPU a {name} line with File=.")

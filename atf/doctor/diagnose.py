@@ -48,6 +48,17 @@ def of_files(where: Path, version: Version | None = None) -> Diagnosis:
     )
 
 
+def of_local_files(environment: Mapping[str, str], version: Version | None = None) -> Diagnosis:
+    """Examine the files that this machine's Slurm reads, when its controller cannot be asked."""
+    path = _slurm_conf(environment, {})
+    if path and path.with_name("gres.conf").exists():
+        return of_files(path, version)
+    # A login node may lack gres.conf without the GPU nodes lacking theirs.
+    diagnosis = of_files(path, version) if path else Diagnosis("the cluster", version)
+    findings = tuple(finding for finding in diagnosis.findings if finding.id != "no-gpu-line")
+    return dataclasses.replace(diagnosis, findings=findings)
+
+
 def of_cluster(slurm: Slurm, version: Version | None = None) -> Diagnosis:
     """Examine the cluster that `slurm` reaches, as it runs or as it would on `version`."""
     path = _slurm_conf(slurm.environment, {})
@@ -57,7 +68,7 @@ def of_cluster(slurm: Slurm, version: Version | None = None) -> Diagnosis:
     try:
         cluster = Live.read(slurm)
     except AtfError as error:
-        on_file = of_files(path, version) if path else Diagnosis("the cluster", version)
+        on_file = of_local_files(slurm.environment, version)
         return dataclasses.replace(on_file, unchecked=(str(error), *on_file.unchecked))
     diagnosis = Diagnosis(
         f"the cluster {cluster.config.get('clustername', '')}", version or cluster.version

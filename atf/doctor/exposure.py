@@ -14,7 +14,8 @@ PREFIX = "defect:"
 
 
 def check(site: SiteConf, version: Version) -> Iterator[Finding]:
-    defects = [defect for defect in DEFECTS.values() if defect.affects(version)]
+    # Those without traits have rules of their own, which name the very line.
+    defects = [each for each in DEFECTS.values() if each.traits and each.affects(version)]
     # A partition may choose its own.
     records = (site.slurm, *site.slurm.partitions)
     by_socket = any("cr_socket" in each.value("SelectTypeParameters").lower() for each in records)
@@ -24,7 +25,7 @@ def check(site: SiteConf, version: Version) -> Iterator[Finding]:
         has = traits(group, by_socket=by_socket)
         for defect in defects:
             # Better a warning too many, where the files cannot tell.
-            if all(has.get(trait, True) for trait in defect.traits):
+            if all(has.get(trait, True) for trait in defect.traits or ()):
                 cause = f"Slurm {version} has a known defect. {defect.description}"
                 yield Finding(
                     PREFIX + defect.id, "warning", cause, defect.way_out, None, group.names

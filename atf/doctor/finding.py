@@ -11,6 +11,7 @@ from atf.slurm.conffile import Place
 from atf.slurm.version import Version
 
 FORMAT_VERSION = 1
+TOO_FEW = 'The node becomes invalid: "count reported lower than configured".'
 
 Severity = Literal["error", "warning"]
 

@@ -61,7 +61,8 @@ def _flags(line: GresLine, version: Version, *, detected: bool) -> Iterator[Find
         yield error(
             "no-gpu-variables",
             line.place,
-            "On Slurm 24.11, Flags= without a *_env flag leaves jobs without CUDA_VISIBLE_DEVICES.",
+            "On Slurm 24.11, Flags= without a *_env flag leaves jobs without CUDA_VISIBLE_DEVICES "
+            "(known defect flags-hide-device-variables).",
             "Add nvidia_gpu_env, or your vendor's flag, to Flags=.",
         )
 

@@ -95,7 +95,8 @@ def _shared_types(conf: SlurmConf) -> Iterator[Finding]:
                 "mps-and-shard",
                 place,
                 f"GresTypes names {first} before {last}, so {first} jobs get no "
-                "CUDA_VISIBLE_DEVICES: nothing points them at their GPU.",
+                "CUDA_VISIBLE_DEVICES: nothing points them at their GPU (known defect "
+                "mps-and-shard-hide-devices).",
                 f"Keep one of the two, or name {first} last if no node has {last}.",
             )
 
