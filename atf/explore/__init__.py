@@ -1,0 +1,1 @@
+"""Searches sandboxes for orders of events in which Slurm breaks a rule."""

@@ -1,0 +1,71 @@
+"""One scontrol that stays. Starting one for each question costs four times as much."""
+
+from __future__ import annotations
+
+import os
+import pty
+import re
+import select
+import subprocess
+import tty
+from collections.abc import Mapping
+
+from atf.errors import ControllerDown, CouldNotCheck
+from atf.slurm.commands import COMMAND_TIMEOUT, is_unreachable, stop
+
+# `version` follows each command, since its answer is known and so marks the end.
+_END = re.compile(rb"^(scontrol: )?slurm\S* \d+\.\d+\.\S+\n", re.MULTILINE)
+
+
+class Console:
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        # Into a pipe, scontrol would hold its answers back until it has a buffer full.
+        self._output, terminal = pty.openpty()
+        try:
+            tty.setraw(terminal)
+            self._process = subprocess.Popen(
+                ["scontrol", "--details"],
+                stdin=subprocess.PIPE,
+                stdout=terminal,
+                stderr=terminal,
+                env={**environment, "TERM": "dumb", "INPUTRC": os.devnull},
+                start_new_session=True,
+                text=True,
+                bufsize=1,
+            )
+        except OSError as error:
+            os.close(self._output)
+            raise CouldNotCheck(f"cannot run scontrol: {error.strerror}") from error
+        finally:
+            os.close(terminal)
+
+    def ask(self, command: str) -> str:
+        """All that scontrol prints for a command, complaints included."""
+        assert self._process.stdin
+        answer, output = b"", select.poll()
+        output.register(self._output, select.POLLIN)
+        try:
+            os.write(self._process.stdin.fileno(), f"{command}\nversion\n".encode())
+            while not (end := _END.search(answer)):
+                if not output.poll(COMMAND_TIMEOUT * 1000):
+                    raise ControllerDown(f"`scontrol {command}` hung for {COMMAND_TIMEOUT:.0f} s")
+                if not (more := os.read(self._output, 1 << 16)):
+                    raise BrokenPipeError
+                answer += more
+        except OSError:
+            raise CouldNotCheck(f"`scontrol {command}` ended after {answer!r}") from None
+        lines = answer[: end.start()].decode(errors="replace").replace("scontrol: ", "").split("\n")
+        text = "\n".join(line for line in lines if line not in (command, "version"))
+        if is_unreachable(text):
+            raise ControllerDown(f"the controller does not answer: {text.strip()}")
+        return text
+
+    def do(self, command: str) -> None:
+        if complaint := self.ask(command).strip():
+            raise CouldNotCheck(f"`scontrol {command}` said: {complaint}")
+
+    def close(self) -> None:
+        assert self._process.stdin
+        self._process.stdin.close()
+        stop(self._process)
+        os.close(self._output)

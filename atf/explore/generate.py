@@ -1,0 +1,177 @@
+"""Generates layouts and sequences of moves with Hypothesis. The same seed gives the same ones."""
+
+from __future__ import annotations
+
+import itertools
+import random
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
+
+import hypothesis
+from hypothesis import configuration
+from hypothesis import strategies as st
+
+from atf.cluster.shape import NodeShape
+from atf.errors import BadInput
+from atf.explore.layout import Generated, Layout, gres_of
+from atf.explore.moves import CHOICES, Move
+from atf.explore.operations import Verb
+from atf.slurm import dialect
+from atf.slurm.gres import parse_gres, total
+from atf.slurm.version import Version
+
+_T = TypeVar("_T")
+
+_SEQUENCES_PER_LAYOUT = 6
+_QUICK = {Verb.ALLOCATE: 9, Verb.CANCEL: 5, Verb.START_STEP: 3, Verb.END_STEP: 1}
+# Slurm makes each of these wait for one to four seconds, so only some sequences have them.
+_SLOW = {Verb.SUBMIT: 1, Verb.REQUEUE: 2, Verb.SUSPEND: 2, Verb.RESTART: 1}
+_SHARES = {"mps": (100, 300, 200, 24, 50), "shard": (4, 8, 2, 3, 1)}
+_MOST_GPUS = 4
+
+
+class Round(NamedTuple):
+    """Sequences that are run one after the other on one sandbox."""
+
+    layout: Layout
+    sequences: Sequence[Sequence[Move]]
+
+
+class Family(NamedTuple):
+    """The traits that choose the path through Slurm's GRES code."""
+
+    is_typed: bool
+    kind: str | None
+    is_uneven: bool
+
+
+FAMILIES = [
+    Family(is_typed, kind, is_uneven)
+    for is_typed in (False, True)
+    for kind in (None, *_SHARES)
+    for is_uneven in ((False, True) if kind else (False,))
+]
+
+
+@dataclass(frozen=True)
+class Details:
+    """All else about a layout. It suits any family."""
+
+    gpus: int
+    nodes: int
+    of_first_type: int
+    sizes: list[int]
+    oddity: str
+    sockets: list[int] | None
+    flag: str
+    select: str
+    select_shared: str
+
+    def of_family(self, family: Family, version: Version) -> Generated:
+        gpus = max(self.gpus, 1 + family.is_uneven)
+        types = [("a" if gpu < self.of_first_type else "b") for gpu in range(gpus)]
+        sizes = [_SHARES[family.kind][size] for size in self.sizes[:gpus]] if family.kind else [0]
+        split: list[int] = []
+        if family.is_uneven:
+            split = [sizes[0], 0, *sizes[2:]] if self.oddity == "none on one" else sizes
+            random.Random(repr(self)).shuffle(split)
+        count = sum(split) or sizes[0] * gpus + (self.oddity == "remainder")
+        gres = gres_of(types if family.is_typed else [None] * gpus, family.kind, count)
+        return replace(self.with_gres(gres, version), split=tuple(split))
+
+    def with_gres(self, gres: str, version: Version) -> Generated:
+        plain = Generated(gres)
+        sockets = itertools.islice(itertools.cycle(self.sockets or ()), len(plain.types))
+        tuned = plain.kind and self.select_shared and dialect.supports(version, self.select_shared)
+        return replace(
+            plain,
+            nodes=self.nodes,
+            sockets=tuple(sockets),
+            flag=self.flag if plain.kind else "",
+            select=(self.select, self.select_shared) if tuned else (self.select,),
+        )
+
+
+def details() -> st.SearchStrategy[Details]:
+    sockets = st.lists(st.sampled_from([0, 1]), min_size=_MOST_GPUS, max_size=_MOST_GPUS)
+    return st.builds(
+        Details,
+        gpus=st.sampled_from([2, 1, 3, _MOST_GPUS]),
+        nodes=st.sampled_from([1, 1, 2]),
+        of_first_type=st.sampled_from([_MOST_GPUS, 1, 2]),
+        sizes=st.permutations(range(5)),
+        oddity=st.sampled_from(["", "", "", "remainder", "none on one"]),
+        sockets=st.none() | sockets,
+        flag=st.sampled_from(["", "", "all_sharing", "one_sharing"]),
+        select=st.sampled_from(["CR_CPU", "CR_CPU", "CR_Core_Memory", "CR_Core", "CR_Socket"]),
+        select_shared=st.sampled_from(["", "", "LL_SHARED_GRES", "MULTIPLE_SHARING_GRES_PJ"]),
+    )
+
+
+def sequences() -> st.SearchStrategy[list[Move]]:
+    def of(weights: dict[Verb, int]) -> st.SearchStrategy[list[Move]]:
+        verbs = [verb for verb, weight in weights.items() for _ in range(weight)]
+        choice = st.sampled_from(range(CHOICES))
+        move = st.builds(Move, st.sampled_from(verbs), choice, choice, choice, choice)
+        return st.lists(move, min_size=8, max_size=30)
+
+    quick, mixed = of(_QUICK), of(_QUICK | _SLOW)
+    return st.sampled_from([quick] * 11 + [mixed]).flatmap(lambda chosen: chosen)
+
+
+def rounds(
+    seed: int, version: Version, gres: str | None = None, fixed: Layout | None = None
+) -> Iterator[Round]:
+    """Rounds without end. Left to chance a family might wait long, so each deal has all of them."""
+    chance = random.Random(seed)
+    while True:
+        families = chance.sample(FAMILIES, len(FAMILIES))
+        # Hypothesis follows an example with variations of it. Few of many are less alike.
+        drawn = chance.choices(_examples(details(), 4 * len(families), chance), k=len(families))
+        moves = _examples(sequences(), _SEQUENCES_PER_LAYOUT * len(families), chance)
+        chance.shuffle(moves)
+        for place, (family, detail) in enumerate(zip(families, drawn, strict=True)):
+            layout = fixed or (
+                replace(detail.with_gres(gres, version), keeps_gres=True)
+                if gres
+                else detail.of_family(family, version)
+            )
+            yield Round(layout, moves[place :: len(families)])
+
+
+def checked_gres(text: str) -> str:
+    """`text` as a node's `Gres=`. Raises BadInput if there would be nothing to search."""
+    gres = ",".join(item.strip() for item in text.split(","))
+    items = parse_gres(NodeShape(gres=gres).gres)
+    if not total(items, "gpu"):
+        raise BadInput(f"--gres {text!r} has no GPU: write it as gpu:2 or gpu:a:2,mps:200")
+    return gres
+
+
+def _examples(strategy: st.SearchStrategy[_T], count: int, chance: random.Random) -> list[_T]:
+    examples: list[_T] = []
+
+    @hypothesis.seed(chance.getrandbits(64))
+    @hypothesis.settings(
+        max_examples=count,
+        database=None,
+        deadline=None,
+        derandomize=False,
+        phases=[hypothesis.Phase.generate],
+        suppress_health_check=list(hypothesis.HealthCheck),
+        verbosity=hypothesis.Verbosity.quiet,
+    )
+    @hypothesis.given(strategy)
+    def collect(example: _T) -> None:
+        examples.append(example)
+
+    # Or else Hypothesis leaves its caches in the user's folder.
+    with tempfile.TemporaryDirectory(prefix="atf-explore-") as home:
+        configuration.set_hypothesis_home_dir(home)
+        try:
+            collect()
+        finally:
+            configuration.set_hypothesis_home_dir(None)
+    return examples

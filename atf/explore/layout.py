@@ -1,0 +1,139 @@
+"""The clusters that are searched, described so that each knows its simpler neighbours."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from atf.cluster.shape import NodeShape, Shape
+from atf.slurm.gres import SHARED, parse_gres, total
+
+_CORES_PER_SOCKET = 16
+
+
+class Layout(Protocol):
+    def shape(self) -> Shape: ...
+
+    def simpler(self) -> Iterator[Layout]:
+        """Layouts that each lack one thing that this one has."""
+
+
+@dataclass(frozen=True)
+class Given:
+    """A shape that is taken as it is, such as the twin of a site."""
+
+    given: Shape
+
+    def shape(self) -> Shape:
+        return self.given
+
+    def simpler(self) -> Iterator[Layout]:
+        return iter(())
+
+    def __str__(self) -> str:
+        return " and ".join(f"{nodes.count} x {nodes.gres}" for nodes in self.given.nodes)
+
+
+@dataclass(frozen=True)
+class Generated:
+    """Nodes that are alike."""
+
+    gres: str
+    nodes: int = 1
+    split: tuple[int, ...] = ()
+    """The shares of each GPU. Left empty, Slurm spreads the node's count."""
+    sockets: tuple[int, ...] = ()
+    """Which of two sockets each GPU's `Cores=` names. Left empty, there is no `Cores=`."""
+    flag: str = ""
+    """`Flags=` of the shares."""
+    select: tuple[str, ...] = ("CR_CPU",)
+    """`SelectTypeParameters`."""
+    keeps_gres: bool = False
+    """Whether the user chose `gres`, so that it is not for shrinking."""
+
+    @property
+    def types(self) -> list[str | None]:
+        gpus = (item for item in parse_gres(self.gres) if item.name == "gpu")
+        return [item.type for item in gpus for _ in range(item.count)]
+
+    @property
+    def kind(self) -> str | None:
+        return next((kind for kind in SHARED if total(parse_gres(self.gres), kind)), None)
+
+    def shape(self) -> Shape:
+        node = NodeShape(
+            count=self.nodes,
+            gres=self.gres,
+            cpus=2 * _CORES_PER_SOCKET,
+            sockets=2,
+            gres_conf=(*self._gpu_lines(), *self._share_lines()),
+        )
+        return Shape((node,), {"SelectTypeParameters": ",".join(self.select)})
+
+    def simpler(self) -> Iterator[Layout]:
+        plain = replace(self, nodes=1, sockets=(), flag="", select=("CR_CPU",))
+        candidates = [
+            plain,
+            replace(self, nodes=1),
+            replace(self, sockets=()),
+            replace(self, flag=""),
+            replace(self, select=self.select[:1]),
+            replace(self, select=("CR_CPU", *self.select[1:])),
+            *(() if self.keeps_gres else self._with_less_gres()),
+        ]
+        return (layout for layout in dict.fromkeys(candidates) if layout != self)
+
+    def __str__(self) -> str:
+        details = [
+            f"{self.nodes} x {self.gres}",
+            self.split and f"shares {_joined(self.split)}",
+            self.sockets and f"GPUs on sockets {_joined(self.sockets)}",
+            self.flag and f"Flags={self.flag}",
+            ",".join(self.select),
+        ]
+        return "; ".join(str(detail) for detail in details if detail)
+
+    def _with_less_gres(self) -> Iterator[Generated]:
+        types, kind = self.types, self.kind
+        count = total(parse_gres(self.gres), kind or "")
+        yield replace(self, gres=gres_of(types, None, 0), split=(), flag="")
+        for gone in reversed(range(len(types)) if len(types) > 1 else ()):
+            left = count - (self.split[gone] if self.split else count // len(types))
+            if left or not kind:
+                yield replace(
+                    self,
+                    gres=gres_of(types[:gone] + types[gone + 1 :], kind, left),
+                    split=self.split[:gone] + self.split[gone + 1 :],
+                    sockets=self.sockets[:gone] + self.sockets[gone + 1 :],
+                )
+        yield replace(self, gres=gres_of([None] * len(types), kind, count))
+        if self.split:
+            yield replace(self, gres=gres_of(types, kind, max(self.split) * len(types)), split=())
+
+    def _gpu_lines(self) -> Iterator[str]:
+        for index, type_ in enumerate(self.types):
+            line = "Name=gpu" + (f" Type={type_}" if type_ else "") + f" File={{dev}}/gpu{index}"
+            if self.sockets:
+                first = self.sockets[index] * _CORES_PER_SOCKET
+                line += f" Cores={first}-{first + _CORES_PER_SOCKET - 1}"
+            yield line
+
+    def _share_lines(self) -> Iterator[str]:
+        flags = f" Flags={self.flag}" if self.flag else ""
+        for index, count in enumerate(self.split):
+            if count:
+                yield f"Name={self.kind} Count={count} File={{dev}}/gpu{index}{flags}"
+        if self.kind and not self.split:
+            yield f"Name={self.kind} Count={total(parse_gres(self.gres), self.kind)}{flags}"
+
+
+def gres_of(types: Sequence[str | None], kind: str | None, shares: int) -> str:
+    """A node's `Gres=`. GPUs of one type must be next to each other in `types`."""
+    gpus = [f"gpu:{type_}:{n}" if type_ else f"gpu:{n}" for type_, n in Counter(types).items()]
+    return ",".join(gpus + [f"{kind}:{shares}"] * bool(kind))
+
+
+def _joined(numbers: Sequence[int]) -> str:
+    return ",".join(map(str, numbers))

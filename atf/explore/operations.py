@@ -1,0 +1,64 @@
+"""What can be done to a cluster. A scenario is a layout and a sequence of these."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import string
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from atf.jobs.request import Request
+
+
+class Verb(enum.Enum):
+    ALLOCATE = "allocate"
+    SUBMIT = "submit"
+    CANCEL = "cancel"
+    START_STEP = "start step"
+    END_STEP = "end step"
+    SUSPEND = "suspend"
+    RESUME = "resume"
+    REQUEUE = "requeue"
+    RESTART = "restart the controller"
+    CANCEL_ALL = "cancel all jobs"
+
+
+@dataclass(frozen=True)
+class Operation:
+    """Jobs are named `A`, `B`, and steps `A.1`, so that one can be left out and the rest stand."""
+
+    verb: Verb
+    name: str = ""
+    request: Request = field(default_factory=lambda: Request({}))
+
+    @property
+    def job(self) -> str:
+        return self.name.partition(".")[0]
+
+    def asking(self, options: dict[str, str]) -> Operation:
+        return dataclasses.replace(self, request=Request(options))
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, [self.verb.value, self.name, *self.request.argv]))
+
+
+def job_name(number: int) -> str:
+    """A, B, ... Z, AA, for 0, 1, ... 25, 26."""
+    before, last = divmod(number, 26)
+    return (job_name(before - 1) if before else "") + string.ascii_uppercase[last]
+
+
+def renamed(operations: Sequence[Operation]) -> list[Operation]:
+    """The same operations, with jobs and steps named in order and without gaps."""
+    jobs: dict[str, str] = {}
+    steps: dict[str, list[str]] = {}
+    result = []
+    for operation in operations:
+        name = operation.name and jobs.setdefault(operation.job, job_name(len(jobs)))
+        if operation.name != operation.job:
+            siblings = steps.setdefault(operation.job, [])
+            siblings += [] if operation.name in siblings else [operation.name]
+            name += f".{siblings.index(operation.name) + 1}"
+        result.append(dataclasses.replace(operation, name=name))
+    return result

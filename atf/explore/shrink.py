@@ -1,0 +1,129 @@
+"""Cuts a scenario down, for as long as it shows the same symptom.
+
+Hypothesis's own shrinker takes a trial to be nearly free, and here each is a run on real Slurm.
+benchmarks/explore.py compares the two.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from atf.explore.layout import Layout
+from atf.explore.operations import Operation, Verb, renamed
+
+_SLOW = (Verb.RESTART, Verb.SUSPEND, Verb.RESUME, Verb.REQUEUE)
+_DISPENSABLE = ("exclusive", "nodelist", "overlap", "mem", "cpus-per-task")
+
+
+class Scenario(NamedTuple):
+    layout: Layout
+    operations: Sequence[Operation]
+
+
+Trial = Callable[[Scenario], Scenario | None]
+"""Runs a scenario. If it shows the symptom, returns as much of it as was performed."""
+
+
+def shrink(scenario: Scenario, trial: Trial, suspects: Sequence[str] = ()) -> Scenario:
+    """`suspects` are the names of the jobs in the violation, which alone are tried first."""
+    tried: set[str] = set()
+
+    def attempt(candidate: Scenario) -> Scenario | None:
+        key = repr((candidate.layout, renamed(candidate.operations)))
+        if key in tried or not candidate.operations:
+            return None
+        tried.add(key)
+        return trial(candidate)
+
+    def improve(candidates: Callable[[Scenario], Iterator[Scenario]]) -> None:
+        nonlocal scenario
+        while smaller := next(filter(None, map(attempt, candidates(scenario))), None):
+            scenario = smaller
+
+    improve(lambda current: _guesses(current, suspects))
+    before = None
+    while before != scenario:
+        before = scenario
+        for candidates in (_with_fewer_operations, _with_plainer_requests, _on_simpler_layouts):
+            improve(candidates)
+    return Scenario(scenario.layout, renamed(scenario.operations))
+
+
+def _guesses(scenario: Scenario, suspects: Sequence[str]) -> Iterator[Scenario]:
+    *earlier, last = scenario.operations
+    quick = [operation for operation in earlier if operation.verb not in _SLOW]
+    involved = [operation for operation in quick if operation.job in (*suspects, last.job)]
+    jobs_only = [operation for operation in involved if operation.name == operation.job]
+    for kept in (jobs_only, involved, quick):
+        if len(kept) < len(earlier):
+            yield Scenario(scenario.layout, [*kept, last])
+
+
+def _with_fewer_operations(scenario: Scenario) -> Iterator[Scenario]:
+    operations = list(scenario.operations)
+    size = len(operations) // 2
+    while size:
+        for first in range(0, len(operations) - 1, size):
+            end = min(first + size, len(operations) - 1)
+            yield Scenario(scenario.layout, _without(operations, first, end))
+        size //= 2
+
+
+def _without(operations: list[Operation], first: int, end: int) -> list[Operation]:
+    """Less a stretch, and whatever acts on the jobs and steps that begin in it."""
+    begins = (Verb.ALLOCATE, Verb.SUBMIT, Verb.START_STEP)
+    gone = {operation.name for operation in operations[first:end] if operation.verb in begins}
+    rest = (each for each in operations[end:] if not {each.name, each.job} & gone)
+    return [*operations[:first], *rest]
+
+
+def _with_plainer_requests(scenario: Scenario) -> Iterator[Scenario]:
+    """Each change is tried on all operations at once, and then on each alone."""
+    operations = list(scenario.operations)
+    changes = [_not_batch, _on_one_node, *map(_less, _DISPENSABLE), _by_gres, _untyped]
+    for change in changes:
+        changed = list(map(change, operations))
+        places = [place for place, each in enumerate(changed) if each != operations[place]]
+        if places:
+            yield Scenario(scenario.layout, changed)
+        for at in places:
+            yield Scenario(scenario.layout, [*operations[:at], changed[at], *operations[at + 1 :]])
+
+
+def _on_simpler_layouts(scenario: Scenario) -> Iterator[Scenario]:
+    for layout in scenario.layout.simpler():
+        yield Scenario(layout, scenario.operations)
+
+
+def _not_batch(operation: Operation) -> Operation:
+    verb = Verb.ALLOCATE if operation.verb is Verb.SUBMIT else operation.verb
+    return dataclasses.replace(operation, verb=verb)
+
+
+def _on_one_node(operation: Operation) -> Operation:
+    options = operation.request.options
+    return operation.asking({k: "1" if k in ("nodes", "ntasks") else v for k, v in options.items()})
+
+
+def _less(option: str) -> Callable[[Operation], Operation]:
+    return lambda operation: operation.asking(
+        {name: value for name, value in operation.request.options.items() if name != option}
+    )
+
+
+def _by_gres(operation: Operation) -> Operation:
+    return operation.asking(
+        dict(
+            ("gres", f"gpu:{value}") if name in ("gpus", "gpus-per-node") else (name, value)
+            for name, value in operation.request.options.items()
+        )
+    )
+
+
+def _untyped(operation: Operation) -> Operation:
+    asked = operation.request.per_node
+    if len(asked) != 1 or not asked[0].type or not operation.request.has("gres"):
+        return operation
+    return operation.asking({**operation.request.options, "gres": f"gpu:{asked[0].count}"})
