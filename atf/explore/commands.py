@@ -8,6 +8,8 @@ from atf.jobs.gate import GPU_VARIABLES
 _REPORTED = ("SLURMD_NODENAME", "SLURM_STEP_ID", *GPU_VARIABLES)
 _LINE = " \\\n    ".join(f"${{{name}+{name}=${name}}}" for name in _REPORTED)
 
+# In seconds. A node takes a launch in the second of a requeue for one of the run before.
+REQUEUE_PAUSE = 1
 TASK_FILE = "task.sh"
 TASK = f"""\
 #!/bin/sh

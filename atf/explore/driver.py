@@ -18,6 +18,7 @@ from atf.cluster.shape import Shape
 from atf.errors import BadInput, CouldNotCheck
 from atf.explore import commands, promises
 from atf.explore.console import Console
+from atf.explore.events import Event
 from atf.explore.operations import Operation, Verb
 from atf.jobs.history import Hold
 from atf.jobs.request import Request
@@ -49,29 +50,6 @@ class Running:
     srun: subprocess.Popen[str] | None = None
     is_batch: bool = False
     is_suspended: bool = False
-
-
-@dataclass
-class Event:
-    """An operation and Slurm's answers, in Slurm's own words."""
-
-    operation: Operation
-    time: float
-    jobs: list[str] = field(default_factory=list)
-    """The jobs that it ended, or that lived through it."""
-    refusal: str = ""
-    given: dict[str, str] = field(default_factory=dict)
-    """The `GRES=` of jobs, by their names."""
-    told: list[str] = field(default_factory=list)
-    """The variables of each task."""
-    used: str = ""
-    """The `GresUsed=` of the nodes, after something ended."""
-    violations: list[Violation] = field(default_factory=list)
-
-    @property
-    def count(self) -> int:
-        """How many operations it stands for."""
-        return len(self.jobs) if self.operation.verb is Verb.CANCEL_ALL else 1
 
 
 @contextlib.contextmanager
@@ -231,8 +209,7 @@ class Driver:
         self._await_end(job, frozenset({"PENDING"}))
         self._check_returned(event)
         self._prepare_task(job.name)
-        # A node takes a launch in the second of the requeue for one of the run before.
-        time.sleep(1)
+        time.sleep(commands.REQUEUE_PAUSE)
         for command in start_again:
             self._console.do(command)
         self._await_start(job, event)

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from atf.checks.rules import Violation
 from atf.errors import AtfError
 from atf.explore import standalone
-from atf.explore.driver import Driver, Event, driving
+from atf.explore.driver import Driver, driving
+from atf.explore.events import Event
 from atf.explore.layout import Layout
 from atf.explore.operations import Operation, Verb
 from atf.explore.shrink import Scenario, shrink

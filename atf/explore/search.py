@@ -14,7 +14,8 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 
 from atf.errors import CouldNotCheck
-from atf.explore.driver import Driver, Event, driving
+from atf.explore.driver import Driver, driving
+from atf.explore.events import Event
 from atf.explore.findings import Finding, is_clean, work_out
 from atf.explore.generate import Round
 from atf.explore.moves import Move, Player

@@ -1,21 +1,105 @@
-"""A sandbox's configuration, freed of what belongs to this machine and this run."""
+"""A shell script and two configuration files that repeat a timeline without atf."""
 
 from __future__ import annotations
 
-import itertools
 import re
+import shlex
+import textwrap
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from atf.cluster.sandbox import Sandbox
+from atf.explore import commands
+from atf.explore.events import Event
+from atf.explore.operations import Verb
+from atf.slurm import hostlist
+from atf.slurm.environment import DEVICE_VARIABLES, SCRUBBED_NAMES
 
 
 def configuration(sandbox: Sandbox) -> dict[str, str]:
-    """slurm.conf and gres.conf, with the placeholders that repeat.sh fills in."""
-    ports = itertools.count()
+    """slurm.conf and gres.conf, with placeholders for what belongs to one machine and one run."""
     files = {}
     for name in ("slurm.conf", "gres.conf"):
         text = (sandbox.path / name).read_text().replace(str(sandbox.path), "@DIR@")
         text = re.sub(r"^(Slurmd?User)=.*", r"\1=@USER@", text, flags=re.MULTILINE)
         text = re.sub(r"^(PluginDir|CommunicationParameters)=.*\n", "", text, flags=re.MULTILINE)
         text = re.sub(r"(?<=localhost\()[\d.]+|(?<=NodeAddr=)[\d.]+", "@ADDRESS@", text)
-        files[name] = re.sub(r"(?<=Port=)\d+", lambda _: f"@PORT{next(ports)}@", text)
+        files[name] = re.sub(r"(?<=Port=)\d+", "@PORT@", text)
     return files
+
+
+def script(about: str, timeline: Sequence[Event], files: dict[str, str]) -> str:
+    unshown = unshown_variables(timeline)
+    paragraphs = (
+        "\n".join([f"echo {shlex.quote(f'{number}. {event.operation}')}", *_lines(event, unshown)])
+        for number, event in enumerate(timeline, 1)
+    )
+    patterns = re.findall(r"@DIR@/dev/((?:[\w.-]|\[[\d,-]+\])+)", files["gres.conf"])
+    devices = dict.fromkeys(name for pattern in patterns for name in hostlist.expand(pattern))
+    parts = {
+        "ABOUT": "\n".join(f"# {line}".rstrip() for line in about.splitlines()),
+        "SCENARIO": textwrap.indent("\n\n".join(paragraphs), "    "),
+        "UNSHOWN": "|".join(unshown),
+        "DEVICES": shlex.join(devices),
+        "NODES": shlex.join(re.findall(r"^NodeName=(\S+)", files["slurm.conf"], re.MULTILINE)),
+        "TASK": commands.TASK.rstrip(),
+        "SCRUBBED": " ".join(SCRUBBED_NAMES),
+    }
+    template = Path(__file__).with_name("repeat.sh").read_text()
+    return re.sub(f"@({'|'.join(parts)})@", lambda match: parts[match[1]], template)
+
+
+def unshown_variables(timeline: Sequence[Event]) -> tuple[str, ...]:
+    """Other vendors' variables only repeat CUDA's, unless the finding is about variables."""
+    rules = {violation.rule for event in timeline for violation in event.violations}
+    return ("SLURM_STEP_ID", *(() if "variables" in rules else DEVICE_VARIABLES[1:]))
+
+
+def _lines(event: Event, unshown: Sequence[str]) -> Iterator[str]:
+    operation = event.operation
+    verb, name, job = operation.verb, operation.name, f"$job_{operation.job}"
+    srun = f"srun_{name.replace('.', '_')}"
+    launch = shlex.join(commands.launch(operation, "JOB")).replace("--jobid=JOB", f"--jobid={job}")
+    if verb in (Verb.SUBMIT, Verb.START_STEP, Verb.REQUEUE):
+        yield f"prepare {name}"
+    match verb:
+        case Verb.ALLOCATE | Verb.SUBMIT:
+            yield f"job_{name}=$({launch} 2>&1 | job_id)"
+        case Verb.CANCEL | Verb.CANCEL_ALL:
+            yield "scancel " + " ".join(f"$job_{each}" for each in event.jobs)
+            yield from (f'await has_ended "$job_{each}"' for each in event.jobs)
+        case Verb.START_STEP:
+            yield f"{launch} >>commands.log 2>&1 &"
+            yield f"{srun}=$!"
+            yield f"await_step {name} {operation.request.options['ntasks']} ${srun}"
+        case Verb.END_STEP:
+            yield f"release {name}"
+            yield f"await has_left ${srun}"
+        case Verb.SUSPEND | Verb.RESUME:
+            yield f"scontrol {verb.value} {job}"
+        case Verb.REQUEUE:
+            withdraw, *start_again = commands.requeue(job)
+            yield f"scontrol {withdraw}"
+            yield f'await has_ended "{job}"'
+            yield _saw("used", event.used)
+            yield f"sleep {commands.REQUEUE_PAUSE}"
+            yield from (f"scontrol {command}" for command in start_again)
+        case Verb.RESTART:
+            yield "restart_controller"
+    if any(violation.rule == "crash" for violation in event.violations):
+        yield _saw("for pid in $controller $daemons; do is_gone $pid && echo ended; done", "ended")
+        return
+    if verb in (Verb.SUBMIT, Verb.REQUEUE):
+        yield f'await_script {name} "{job}"'
+    if event.refusal and verb is not Verb.START_STEP:
+        yield _saw(f'given "{job}"', "") + f"  # {event.refusal}"
+    yield from (_saw(f'given "$job_{each}"', gres) for each, gres in event.given.items())
+    if event.told or verb is Verb.START_STEP:
+        why = f"  # {event.refusal}" if event.refusal else ""
+        yield _saw(f"told {name}", " ".join(event.told_without(unshown))) + why
+    if event.used and verb is not Verb.REQUEUE:
+        yield _saw("used", event.used)
+
+
+def _saw(command: str, answer: str) -> str:
+    return f'saw "$({command})" {shlex.quote(answer or "nothing")}'

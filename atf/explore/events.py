@@ -1,0 +1,36 @@
+"""The entries of a scenario's timeline."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from atf.checks.rules import Violation
+from atf.explore.operations import Operation, Verb
+
+
+@dataclass
+class Event:
+    """An operation and Slurm's answers, in Slurm's own words."""
+
+    operation: Operation
+    time: float
+    jobs: list[str] = field(default_factory=list)
+    """The jobs that it ended, or that lived through it."""
+    refusal: str = ""
+    given: dict[str, str] = field(default_factory=dict)
+    """The `GRES=` of jobs, by their names."""
+    told: list[str] = field(default_factory=list)
+    """The variables of each task."""
+    used: str = ""
+    """The `GresUsed=` of the nodes, after something ended."""
+    violations: list[Violation] = field(default_factory=list)
+
+    @property
+    def count(self) -> int:
+        """How many operations it stands for."""
+        return len(self.jobs) if self.operation.verb is Verb.CANCEL_ALL else 1
+
+    def told_without(self, names: Sequence[str]) -> list[str]:
+        return [re.sub(rf" ({'|'.join(names)})=\S*", "", line) for line in self.told]

@@ -1,0 +1,174 @@
+#!/bin/sh
+@ABOUT@
+#
+# Run it as an ordinary user, with Slurm and MUNGE on the PATH. It starts a private Slurm from the
+# slurm.conf and gres.conf beside it, on stand-in GPUs, and touches no other cluster.
+# Exit status: 1 if Slurm answers as it did, 0 if it answers otherwise, 2 if it could not be asked.
+
+# Each `saw` compares what Slurm says now with what it said when the fault was found.
+scenario() {
+@SCENARIO@
+}
+
+# How the scenario looks at Slurm.
+
+saw() {
+    echo "    $1"
+    [ "$1" = "$2" ] || { echo "    but it was: $2"; differs=yes; }
+}
+
+# The job id in what salloc or sbatch printed.
+job_id() {
+    tee -a commands.log | sed -n 's/^\(.*Granted job allocation \)\{0,1\}\([0-9][0-9]*\)$/\2/p'
+}
+
+given() {
+    { [ -n "$1" ] && scontrol --details show job "$1"; } |
+        sed -n 's/^ *Nodes=\([^ ]*\) CPU_IDs=.* \(GRES=[^ ]*\).*/\1 \2/p' | one_line
+}
+
+told() { sort "$1.told" | sed -E "s/ (@UNSHOWN@)=[^ ]*//g" | one_line; }
+
+used() {
+    scontrol --details show node |
+        sed -n 's/^NodeName=\([^ ]*\).*/\1/p; s/^ *GresUsed=//p' | one_line
+}
+
+one_line() { paste -s -d ' ' - | grep . || echo nothing; }
+
+# How it waits for Slurm.
+
+await() {
+    tries=0
+    until "$@"; do
+        tries=$((tries + 1))
+        [ $tries -lt 600 ] || fail "waited in vain until: $*"
+        sleep 0.05
+    done
+}
+
+job_has() { [ -z "$1" ] || scontrol show job "$1" | grep -Eq "$2"; }
+has_ended() { job_has "$1" 'JobState=(CANCELLED|COMPLETED|FAILED|PENDING)'; }
+has_told() { [ "$(wc -l <"$1.told")" -ge "$2" ]; }
+is_gone() { ! kill -0 "$1" 2>/dev/null; }
+is_empty() { [ -z "$(squeue --noheader "$@" 2>/dev/null)" ]; }
+has_left() { ! scontrol show step 2>/dev/null | grep -q "SrunHost:Pid=.*:$1\$"; }
+is_up() { scontrol show node >nodes 2>&1 && ! grep -Eq 'SlurmdStartTime=None|RESPOND' nodes; }
+
+# Arguments: the job's name and its id. A job that has to wait is withdrawn.
+await_script() {
+    await script_is_decided "$@"
+    has_told "$1" 1 || [ -z "$2" ] || scancel "$2"
+}
+script_is_decided() { has_told "$1" 1 || job_has "$2" 'Reason=(Resources|Priority|BadConstraints)'; }
+
+# Arguments: the step's name, its number of tasks and its srun. A step that has to wait is withdrawn.
+await_step() {
+    await step_is_decided "$@"
+    has_told "$1" "$2" || { is_gone "$3" || kill "$3"; wait "$3"; }
+}
+step_is_decided() {
+    has_told "$1" "$2" || is_gone "$3" || scontrol show step |
+        awk -v RS= "/State=PENDING/ && /SrunHost:Pid=[^ ]*:$3(\n|\$)/" | grep -q .
+}
+
+prepare() { rm -f "$1.hold" && mkfifo "$1.hold" && : >"$1.told"; }
+release() { sed 's/.*//' "$1.told" 1<>"$1.hold"; }
+
+# The private Slurm.
+
+fail() {
+    echo "$0: $1" >&2
+    tail -n 5 commands.log ./*.out >&2 2>/dev/null
+    exit 2
+}
+
+start_controller() {
+    bin/slurmctld -D >>slurmctld.out 2>&1 &
+    controller=$!
+}
+
+restart_controller() {
+    kill "$controller" && wait "$controller"
+    start_controller
+    await is_up
+}
+
+start_slurm() {
+    mkdir bin dev log spool state
+    for name in munged slurmctld slurmd slurmstepd; do
+        program=$(command -v $name || command -v $name-wlm) || fail "$name is not on the PATH"
+        ln -s "$program" bin/$name
+    done
+    # Slurm takes any character device for a GPU.
+    for name in @DEVICES@; do ln -s /dev/null "dev/$name"; done
+
+    port=${FIRST_PORT:-$((10000 + $$ % 490 * 10))}
+    address=$(getent ahostsv4 "$(uname -n)" | awk 'NR == 1 { print $1 }')
+    for name in slurm.conf gres.conf; do
+        awk -v port="$port" '/@PORT@/ { sub(/@PORT@/, port++) } 1' "$here/$name" |
+            sed "s|@DIR@|$dir|g; s|@USER@|$(id -un)|; s|@ADDRESS@|${address:-127.0.0.1}|" >$name
+    done
+    # Listen on the host's own address. Where that is loopback alone, Slurm needs the second form.
+    if [ -n "$address" ]; then network=NoCtldInAddrAny,NoInAddrAny; else network=EnableIPv6; fi
+    echo "CommunicationParameters=$network" >>slurm.conf
+    for plugins in "${program%/*}"/../lib*/slurm* "${program%/*}"/../lib/*/slurm*; do
+        [ -e "$plugins/auth_munge.so" ] && echo "PluginDir=$plugins" >>slurm.conf && break
+    done
+    case $(bin/slurmd -V) in
+    *' 2'[0-3].*) echo CgroupPlugin=cgroup/v1 ;;
+    *) echo CgroupPlugin=disabled ;;
+    esac >cgroup.conf
+    : >plugstack.conf
+    cat >task.sh <<'TASK'
+@TASK@
+TASK
+    chmod +x task.sh
+
+    (umask 077 && head -c 128 /dev/urandom >munge.key)
+    bin/munged --foreground --force --socket="$dir/munge.socket" --key-file="$dir/munge.key" \
+        --pid-file="$dir/munge.pid" --seed-file="$dir/munge.seed" >munged.out 2>&1 &
+    daemons=$!
+    await test -e munge.pid
+    start_controller
+    await scontrol show partition >/dev/null
+    for name in @NODES@; do
+        mkdir "spool/$name"
+        bin/slurmd -D -N "$name" -d "$dir/bin/slurmstepd" >"$name.out" 2>&1 &
+        daemons="$daemons $!"
+    done
+    await is_up
+}
+
+stop_slurm() {
+    trap - EXIT
+    for name in ./*.hold; do [ -p "$name" ] && release "${name%.hold}"; done
+    if [ -n "$controller" ] && ! is_gone "$controller"; then
+        scancel --quiet --user="$(id -un)" 2>/dev/null
+        (await is_empty)
+        daemons="$controller $daemons"
+    fi
+    for pid in $daemons; do is_gone "$pid" || kill "$pid"; done
+    wait
+    cd / && rm -rf "$dir"
+}
+
+here=$(cd "$(dirname "$0")" && pwd)
+[ -r "$here/slurm.conf" ] && [ -r "$here/gres.conf" ] || fail "slurm.conf and gres.conf must be beside it"
+# Nothing may lead the commands to another cluster, or change what they ask for.
+for name in $(env | sed -nE 's/^((SLURM|SBATCH|SRUN|SALLOC|SCANCEL|SCONTROL|SQUEUE)_\w*)=.*/\1/p'); do
+    unset "$name"
+done
+unset @SCRUBBED@
+dir=$(mktemp -d /tmp/repeat.XXXXXX) && cd "$dir" || exit 2
+export SLURM_CONF="$dir/slurm.conf" PATH="$PATH:/usr/local/sbin:/usr/sbin"
+controller= daemons= differs=
+trap stop_slurm EXIT
+trap 'exit 2' HUP INT TERM
+
+start_slurm
+scontrol version
+scenario
+[ -z "$differs" ] || { echo "Slurm answered otherwise this time."; exit 0; }
+echo "Slurm answered as it did when the fault was found."
+exit 1
