@@ -50,6 +50,7 @@ class Inside:
 
     def __init__(self, job: Job) -> None:
         self.job = job
+        self._client: Client | None = None
 
     def __str__(self) -> str:
         return f"{self.job} on {self.job.task.node}"
@@ -79,7 +80,7 @@ class Inside:
 
     def as_mps_client(self) -> Client:
         """Raises Wrong, and says why, unless the job is a client of an MPS daemon."""
-        client = Client(**self._ask("client"))
+        client = self._client = self._client or Client(**self._ask("client"))
         if not client.is_mps_client:
             raise Wrong(
                 f"{self} is no MPS client: it reaches no daemon in {client.pipes}, so nothing "

@@ -6,7 +6,6 @@ import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 
@@ -16,8 +15,8 @@ from atf.gpu.text import user_name
 # They sit on a card on behalf of others. An MPS server's clients are listed for themselves.
 _SERVICES = ("nvidia-cuda-mps-server", "Xorg")
 
-_STEP_DAEMON = re.compile(r"slurmstepd\S*: \[(\d+)\.")
-_JOB_CGROUP = re.compile(r"slurm\S*/job_(\d+)(?:/|$)", re.MULTILINE)
+_STEP_DAEMON = re.compile(rb"slurmstepd\S*: \[(\d+)\.")
+_JOB_CGROUP = re.compile(rb"slurm\S*/job_(\d+)(?:/|$)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -56,16 +55,21 @@ def _job_of(pid: int) -> int | None:
         for start in dict.fromkeys((pid, os.getpgid(pid))):
             if job := _job_above(start):
                 return job
-        if match := _JOB_CGROUP.search(Path(f"/proc/{pid}/cgroup").read_text(errors="replace")):
+        if match := _JOB_CGROUP.search(_read(pid, "cgroup")):
             return int(match[1])
     return None
 
 
 def _job_above(pid: int) -> int | None:
-    with suppress(psutil.Error):
+    with suppress(OSError):
         while pid > 1:
-            process = psutil.Process(pid)
-            if match := _STEP_DAEMON.match(" ".join(process.cmdline())):
+            if match := _STEP_DAEMON.match(_read(pid, "cmdline")):
                 return int(match[1])
-            pid = process.ppid()
+            pid = int(_read(pid, "stat").rpartition(b") ")[2].split()[1])
     return None
+
+
+def _read(pid: int, name: str) -> bytes:
+    """Several times cheaper than psutil, which matters to `watch` on a node full of processes."""
+    with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:  # noqa: PTH123
+        return file.readall()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -26,9 +27,8 @@ def real_shape(sharing: str | None) -> Iterator[Shape]:
 
     They are claimed, and for `mps` served by a private daemon, until the block ends.
     """
-    visible = probe.whole_devices(os.environ)
     machine = nvml.cards()
-    cards = [card for card in machine if card.uuid in visible and not card.is_partitioned]
+    cards = [card for card in machine if card.uuid in _visible() and not card.is_partitioned]
     if not cards:
         raise NotApplicable("the visible GPUs use MIG, and a sandbox takes whole cards only")
     with ExitStack() as undo:
@@ -51,9 +51,15 @@ def real_shape(sharing: str | None) -> Iterator[Shape]:
         )
 
 
+@functools.cache
+def _visible() -> Collection[str]:
+    """Asked of another process, so that this one becomes nobody's MPS client."""
+    return probe.whole_devices(os.environ).keys()
+
+
 def _node(cards: Sequence[Card], sharing: str | None) -> NodeShape:
     gres = f"gpu:{len(cards)}"
-    lines = [f"Name=gpu File={card.file}" for card in cards]
+    lines = [f"Name=gpu File={card.file} Flags=nvidia_gpu_env" for card in cards]
     if sharing:
         count = _SHARES[sharing] * len(cards)
         gres += f",{sharing}:{count}"

@@ -41,7 +41,7 @@ def test_use_without_a_claim_or_a_job_is_shown(machine):
 
     watch = machine.start("watch")
     _, row, _, claim_row = (watch.stdout.readline() for _ in range(4))
-    assert f"[{stranger.pid}]  400 MiB  no claim or job" in row
+    assert f"no claim or job: {ME} {process['name']}[{stranger.pid}] 400 MiB" in row
     assert f"claim of {ME} (process {os.getpid()}" in claim_row
 
 
@@ -114,4 +114,4 @@ def test_a_card_that_cannot_tell_its_utilisation_is_not_taken_for_idle(machine):
 def test_a_process_name_stays_text(capsys):
     process = Process(1, None, "[red]\x1b[2J:smile:", "eve", 12)
     table.show([[Sample(0, 0, "GPU-a", "A", 5, 5, 0, 0, [process], [], [], False)]])
-    assert "eve  [red]?[2J:smile:[1]  job 12" in capsys.readouterr().out
+    assert "job 12: eve [red]?[2J:smile:[1]" in capsys.readouterr().out
