@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 
-from atf.errors import NotApplicable
+from atf.errors import BadInput, NotApplicable
+from atf.slurm.dialect import supports
 from atf.slurm.environment import DEVICE_VARIABLES
-from atf.slurm.gres import SHARED, parse_ranges, total
+from atf.slurm.gres import SHARED, Gres, parse_gres, parse_ranges, total
 from atf.slurm.gresconf import GresConf, GresLine
 from atf.slurm.records import NodeRecord
+from atf.slurm.slurmconf import SlurmConf
+from atf.slurm.version import Version
 
 _CUDA, _ROCR, _ZE, _ORDINAL = DEVICE_VARIABLES
 _VARIABLE_OF_FLAG = {
@@ -131,6 +135,20 @@ class Node:
     def gpu_types(self) -> list[str]:
         return list(dict.fromkeys(gpu.type for gpu in self.gpus if gpu.type))
 
+    @cached_property
+    def other_gres(self) -> list[Gres]:
+        """All but GPUs and their shares. Empty where it is unknown which are `no_consume`."""
+        gres = self.record.gres
+        version = Version.parse(self.config.get("slurm_version", "0.0"))
+        if not supports(version, "no_consume in node records"):
+            try:
+                lines = SlurmConf.read(Path(self.config.get("slurm_conf", ""))).nodes
+                named = (line.value("Gres") for line in lines if self.name in line.names)
+                gres = parse_gres(next(named, ""))
+            except BadInput:
+                return []
+        return [item for item in gres if item.name not in ("gpu", *SHARED)]
+
     @property
     def sharing(self) -> str | None:
         """`mps` or `shard`, if the node shares its GPUs."""
@@ -151,12 +169,12 @@ class Node:
             share
             for gpus in self.record.gres
             if gpus.name == "gpu"
-            for share in _spread(self._typed_total(kind, gpus.type), gpus.count)
+            for share in spread(self._typed_total(kind, gpus.type), gpus.count)
         ]
         for counts in (configured, shown, by_type):
             if len(counts) == len(self.gpus) and sum(counts) == count:
                 return tuple(counts)
-        return tuple(_spread(count, len(self.gpus)))
+        return tuple(spread(count, len(self.gpus)))
 
     def shares_per_gpu(self, kind: str) -> int:
         """The `mps` or `shard` count of one GPU: of the smallest, where they differ."""
@@ -201,6 +219,6 @@ def _same_type(listed: str | None, configured: str | None) -> bool:
     return configured is None or (listed or "").lower() == configured.lower()
 
 
-def _spread(count: int, over: int) -> list[int]:
+def spread(count: int, over: int) -> list[int]:
     """An even split with the remainder on the last GPUs: 100 over 3 is 33, 33, 34."""
     return [count // over + (index >= over - count % over) for index in range(over)]
