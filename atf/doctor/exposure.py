@@ -38,6 +38,7 @@ def traits(group: NodeGroup, *, by_socket: bool) -> dict[Trait, bool]:
     shared = [name for name in SHARED if group.promised(name)]
     # AutoDetect finds the cores by itself, and the controller shows them as sockets.
     has_cores = any(line.cores for line in group.lines_of("gpu")) or bool(group.autodetect)
+    has_links = any(line.links for line in group.lines_of("gpu"))
     return {
         Trait.GPUS: True,
         Trait.SEVERAL_GPUS: group.promised("gpu") > 1,
@@ -49,6 +50,8 @@ def traits(group: NodeGroup, *, by_socket: bool) -> dict[Trait, bool]:
         Trait.SHARD: "shard" in shared,
         Trait.UNEVEN_SHARES: any(_is_uneven(group, name) for name in shared),
         Trait.CORES: has_cores or "(S:" in group.node.value("Gres"),
+        Trait.LINKS: has_links or bool(group.autodetect),
+        Trait.LINKS_WITHOUT_CORES: has_links and not has_cores,
         Trait.CR_SOCKET: by_socket,
     }
 

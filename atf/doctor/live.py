@@ -88,18 +88,17 @@ def weigh(findings: Iterable[Finding], site: SiteConf, live: Live) -> Iterator[F
         if not (finding.stops_node and finding.nodes):
             yield finding
             continue
-        said: dict[str, list[str]] = {}
-        for name in filter(live.is_rejected, finding.nodes):
-            said.setdefault(_state(live.nodes[name]), []).append(name)
-        # Reasons that differ only by the node's name would make a finding for each node.
-        if rejected := tuple(name for names in said.values() for name in names):
-            yield dataclasses.replace(
-                finding, severity="error", nodes=rejected, slurm_says=next(iter(said))
-            )
-        for name in (name for name in finding.nodes if not live.is_rejected(name)):
+        nodes = finding.nodes
+        if finding.id == "no-gpu-line" and not site.has_gres_file:
+            nodes = tuple(name for name in nodes if name in local)  # others may well have one
+        if rejected := tuple(filter(live.is_rejected, nodes)):
+            # The first speaks for all: Slurm's reasons often differ by the node's name alone.
+            says = _state(live.nodes[rejected[0]])
+            yield dataclasses.replace(finding, severity="error", nodes=rejected, slurm_says=says)
+        for name in (name for name in nodes if not live.is_rejected(name)):
             about_one = dataclasses.replace(finding, nodes=(name,))
-            if finding.severity == "warning" or (not site.has_gres_file and name not in local):
-                if site.has_gres_file and not live.is_up(name):
+            if finding.severity == "warning":
+                if not live.is_up(name):
                     yield about_one
             elif is_everyones or name in local:
                 says = "The node has not run into this yet; it will when its slurmd next starts."

@@ -40,7 +40,8 @@ class NodeGroup:
         for item in self.declared(name):
             wanted[(item.type or "").lower()] += item.count or 0
         used = []
-        for line in self.lines_of(name):
+        # The lines for all nodes have the first turn, wherever they stand.
+        for line in sorted(self.lines_of(name), key=lambda line: line.nodes is not None):
             kind = "" if "" in wanted else (line.type or "").lower()
             if taken := min(line.devices, wanted.get(kind, 0)):
                 wanted[kind] -= taken

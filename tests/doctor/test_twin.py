@@ -1,0 +1,116 @@
+"""The twin of a site: what it takes over, what it leaves out, and that it runs."""
+
+import pytest
+
+from atf.cluster.sandbox import Sandbox
+from atf.cluster.twin import twin_of
+from atf.errors import BadInput
+from atf.slurm import queries
+
+GPUS = "Name=gpu File=/dev/nvidia[0-1]"
+
+
+def test_two_nodes_of_each_gpu_shape_with_the_sites_scheduling(site):
+    shape, _ = twin_of(site)
+    nodes = [(n.count, n.gres, n.sockets, n.cpus, n.memory, n.features) for n in shape.nodes]
+    assert nodes == [
+        (2, "gpu:a100:4,shard:16", 2, 32, 128000, "gpu"),
+        (2, "gpu:1g.10gb:2", 2, 32, 256000, "gpu,ib"),
+    ]
+    assert shape.nodes[0].gres_conf == (
+        "Name=gpu Type=a100 File={dev}/gpu0,{dev}/gpu1 Cores=0-7",
+        "Name=gpu Type=a100 File={dev}/gpu2,{dev}/gpu3 Cores=8-15",
+    )
+    assert shape.settings == {
+        "GresTypes": "gpu,shard",
+        "SelectType": "select/cons_tres",
+        "SelectTypeParameters": "CR_Core_Memory",
+        "SchedulerParameters": "bf_continue,bf_window=2880",
+        "DefMemPerCPU": "2000",
+    }
+    assert shape.partitions == (
+        "PartitionName=gpu Nodes=n[1-4] MaxTime=2-0 DefMemPerGPU=8000 Default=YES",
+        "PartitionName=mig Nodes=n[3-4] MaxTime=2-0 MaxNodes=1",
+    )
+
+
+def test_what_is_left_out_is_listed_by_name_only(site):
+    listed = "\n".join(twin_of(site).left_out)
+    expected = [
+        "r1g[01-04],r2g[01-04],r3g01", "cpu[001-100]", "Prolog", "JobSubmitPlugins", "Weight",
+        "AccountingStoragePass", "SchedulerParameters=defer", "other GRES: scratch", "AllowQos",
+        "partitions: cpu", "features: ib", "NodeSet",
+    ]  # fmt: skip
+    assert [words for words in expected if words not in listed] == []
+    assert "not-to-be-shown" not in listed
+
+
+def test_it_runs_and_nothing_of_the_site_is_touched(site, tmp_path):
+    script = tmp_path / "script"
+    script.write_text(f"#!/bin/sh\ntouch {tmp_path}/ran\n")
+    script.chmod(0o755)
+    keys = ("Prolog", "TaskProlog", "SrunProlog", "PrologSlurmctld", "HealthCheckProgram")
+    with (site / "slurm.conf").open("a") as conf:
+        conf.writelines(f"{key}={script}\n" for key in keys)
+        conf.write(f"JobCompType=jobcomp/filetxt\nJobCompLoc={tmp_path}/completed\n")
+    before = sorted(tmp_path.rglob("*"))
+    with Sandbox(twin_of(site).shape) as sandbox:
+        assert [node.trouble for node in queries.nodes(sandbox.slurm).values()] == [None] * 4
+        job = ["srun", "--gres=gpu:a100:3", "printenv", "CUDA_VISIBLE_DEVICES"]
+        assert len(sandbox.slurm.run(job).stdout.split(",")) == 3
+        files = "".join(path.read_text() for path in sandbox.path.glob("*.conf"))
+    assert sorted(tmp_path.rglob("*")) == before
+    theirs = (str(tmp_path), ".invalid", "orion", "/dev/nvidia", "lua", "cgroup,", "r1g")
+    assert [text for text in theirs if text in files] == []
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "SelectType=select/../../site",
+        "SchedulerType=sched/site",
+        "SchedulerParameters=site_hook=/opt/site",
+        'DefMemPerCPU="1 Prolog=/opt/site"',
+        "SettingOfTomorrow=/opt/site",
+        "GresTypes=gpu,site",
+        'PartitionName=p Nodes=ALL MaxTime="1 AllocNodes=site"',
+    ],
+)
+def test_only_known_keys_with_known_values_are_carried(write, setting):
+    assert "site" not in repr(twin_of(write("Gres=gpu:2", GPUS, more=setting)).shape)
+
+
+@pytest.mark.parametrize("value", ['"a File=/dev/site"', "{dev}/x", "a\\\\"])
+def test_a_value_stays_a_value(write, value):
+    with pytest.raises(BadInput, match=r"gres\.conf:1: a twin takes only"):
+        twin_of(write("Gres=gpu:2", f"{GPUS} Type={value}"))
+
+
+def test_detected_gpus_follow_slurm_conf(write):
+    gres = "AutoDetect=rsmi\nName=mps Count=100 File=/dev/nvidia1"
+    shape, left_out = twin_of(write("Gres=gpu:a:1,gpu:b:1,mps:100", gres))
+    assert shape.nodes[0].gres_conf == (
+        "Name=gpu Type=a File={dev}/gpu0 Flags=amd_gpu_env",
+        "Name=gpu Type=b File={dev}/gpu1 Flags=amd_gpu_env",
+        "Name=mps File={dev}/gpu1 Count=100",
+    )
+    assert any("AutoDetect finds on g[1-2]" in line for line in left_out)
+
+
+def test_faults_and_slurms_own_defaults_are_carried_too(write):
+    shape, _ = twin_of(write("Gres=gpu:2", "Name=gpu Count=2", select=""))
+    assert (shape.nodes[0].gres_conf, shape.settings["SelectType"]) == (("Name=gpu Count=2",), "")
+
+
+def test_where_no_partition_has_every_shape_one_is_added(write):
+    more = (
+        "NodeName=h Gres=gpu:1\nPartitionName=DEFAULT DefCpuPerGPU=2\n"
+        "PartitionName=twin Nodes=g[1-2] MaxNodes=1\nPartitionName=b Nodes=h Default=YES"
+    )
+    shape, _ = twin_of(write("Gres=gpu:2", GPUS, more=more))
+    assert shape.partitions[-1] == "PartitionName=twin_twin Nodes=n[1-4] DefCpuPerGPU=2 Default=YES"
+
+
+def test_a_site_without_gpus_has_no_twin(write):
+    with pytest.raises(BadInput, match="nothing to rehearse"):
+        twin_of(write("", GPUS))
