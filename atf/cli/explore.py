@@ -167,7 +167,7 @@ def _conclude(tally: Tally) -> int:
     if tally.findings:
         return 1
     # Finding nothing means little if little could be looked at.
-    if tally.scenarios <= len(tally.troubles):
+    if tally.scenarios <= 10 * len(tally.troubles):
         raise CouldNotCheck("too few scenarios ran to their end to say that nothing was found")
     return 0
 

@@ -12,6 +12,7 @@ from collections.abc import Mapping
 
 from atf.errors import ControllerDown, CouldNotCheck
 from atf.slurm.commands import COMMAND_TIMEOUT, is_unreachable, stop
+from atf.slurm.records import JobRecord, NodeRecord, StepRecord
 
 # `version` follows each command, since its answer is known and so marks the end.
 _END = re.compile(rb"^(scontrol: )?slurm\S* \d+\.\d+\.\S+\n", re.MULTILINE)
@@ -63,6 +64,30 @@ class Console:
     def do(self, command: str) -> None:
         if complaint := self.ask(command).strip():
             raise CouldNotCheck(f"`scontrol {command}` said: {complaint}")
+
+    def job(self, job_id: str) -> JobRecord:
+        answer = self.ask(f"show job {job_id}")
+        if not (records := JobRecord.parse_all(answer)):
+            raise CouldNotCheck(f"the controller does not know job {job_id}: {answer.strip()}")
+        return records[0]
+
+    def steps(self, job_or_step_id: str) -> list[StepRecord]:
+        return StepRecord.parse_all(self.ask(f"show step {job_or_step_id}"))
+
+    def nodes(self) -> list[NodeRecord]:
+        answer = self.ask("show node")
+        if not (records := NodeRecord.parse_all(answer)):
+            raise CouldNotCheck(f"the controller lists no nodes: {answer.strip()}")
+        return records
+
+    def is_waiting(self, job_id: str, srun_pid: int) -> bool:
+        # The record of a step that has given up waiting lingers, so the process id must match.
+        waiting = (step.fields["SrunHost:Pid"] for step in self.steps(job_id) if step.is_pending)
+        return any(owner.endswith(f":{srun_pid}") for owner in waiting)
+
+    def have_registered(self) -> bool:
+        nodes = self.nodes()
+        return not any(node.trouble or node.fields["SlurmdStartTime"] == "None" for node in nodes)
 
     def close(self) -> None:
         assert self._process.stdin

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import re
 import subprocess
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from atf.checks.rules import Violation, judge
 from atf.cluster.polling import Backoff, ticks
@@ -20,14 +18,16 @@ from atf.explore import commands, promises
 from atf.explore.console import Console
 from atf.explore.events import Event
 from atf.explore.operations import Operation, Verb
+from atf.explore.tasks import Tasks, variables, views_by_node
+from atf.jobs import history
 from atf.jobs.history import Hold
 from atf.jobs.request import Request
-from atf.jobs.view import View
 from atf.slurm.commands import is_unreachable, stop
-from atf.slurm.records import FINAL_STATES, JobRecord, NodeRecord, StepRecord
+from atf.slurm.records import JobRecord, NodeRecord
 
 _PATIENCE = 30
 _GRANT = re.compile(r"^\s+Nodes=(\S+) CPU_IDs=.* GRES=(\S*)", re.MULTILINE)
+_JOB_ID = re.compile(r"(?:^|Granted job allocation )(\d+)$", re.MULTILINE)
 _TURNED_DOWN = re.compile(
     r"(?:allocate resources|allocate failed|submission failed|create step for job \d+): (.+)"
 )
@@ -73,15 +73,11 @@ class Driver:
         self.jobs: dict[str, Running] = {}
         self.steps: dict[str, Running] = {}
         self._console = console
-        self._folder = sandbox.workspace.path
+        self._tasks = Tasks(sandbox.workspace.path, sandbox.slurm)
+        self._ended: list[Hold] = []
         self._begun = time.monotonic()
         if troubles := [node.record.trouble for node in self.nodes.values() if node.record.trouble]:
             raise Rejected(f"Slurm rejects the configuration: {'; '.join(troubles)}")
-        # Written by a process of its own: a file that a thread's fork holds open cannot be run.
-        script = 'cat >"$0" && chmod +x "$0"'
-        sandbox.slurm.run(
-            ["sh", "-c", script, commands.TASK_FILE], input=commands.TASK, cwd=self._folder
-        )
 
     @property
     def holds(self) -> list[Hold]:
@@ -103,13 +99,15 @@ class Driver:
         # All that is held overlaps now, and what has ended was judged while it was held.
         if operation.verb not in (Verb.CANCEL, Verb.CANCEL_ALL, Verb.END_STEP):
             event.violations[:0] = judge(self.holds)
+        event.ended = tuple(self._ended)
+        if not self.jobs:
+            self._ended.clear()
         return event
 
     def is_idle(self) -> bool:
         """Cancels all jobs, and tells whether the nodes have everything back."""
-        if self.jobs:
-            self._cancel(list(self.jobs.values()))
-        return not any(node.trouble or node.gres_in_use for node in self._node_records())
+        nodes = self._cancel(list(self.jobs.values())) if self.jobs else self._console.nodes()
+        return not any(node.trouble or node.gres_in_use for node in nodes)
 
     def _is_possible(self, operation: Operation) -> bool:
         verb, job = operation.verb, self.jobs.get(operation.job)
@@ -138,8 +136,7 @@ class Driver:
             case Verb.CANCEL | Verb.CANCEL_ALL:
                 jobs = [job] if job else list(self.jobs.values())
                 event.jobs = [each.name for each in jobs]
-                self._cancel(jobs)
-                self._check_returned(event)
+                self._check_returned(self._cancel(jobs), event)
             case Verb.START_STEP if job:
                 self._start_step(job, operation, event)
             case Verb.END_STEP:
@@ -152,19 +149,16 @@ class Driver:
                 self._requeue(job, event)
             case Verb.RESTART:
                 self.sandbox.restart_controller()
-                self._wait("the nodes to register", self._have_registered, longest=0.2)
+                self._wait("the nodes to register", self._console.have_registered, longest=0.2)
                 self._check_kept(list(self.jobs.values()), event)
-                self._check_returned(event)
+                self._check_returned(self._console.nodes(), event)
 
     def _submit(self, operation: Operation, event: Event) -> None:
         is_batch = operation.verb is Verb.SUBMIT
         if is_batch:
-            self._prepare_task(operation.name)
-        result = self.sandbox.slurm.run(commands.launch(operation), cwd=self._folder)
-        granted = re.search(
-            r"(?:^|Granted job allocation )(\d+)$", result.stdout + result.stderr, re.M
-        )
-        if result.ok and granted:
+            self._tasks.prepare(operation.name)
+        result = self.sandbox.slurm.run(commands.launch(operation), cwd=self._tasks.folder)
+        if result.ok and (granted := _JOB_ID.search(result.stdout + result.stderr)):
             job = Running(operation.name, granted[1], operation.request, is_batch=is_batch)
             self._await_start(job, event)
         else:
@@ -174,21 +168,22 @@ class Driver:
 
     def _await_start(self, job: Running, event: Event) -> None:
         def is_decided() -> bool:
-            return (record := self._record(job)).state != "PENDING" or record.reason in _NO_ROOM
+            record = self._console.job(job.id)
+            return record.state != "PENDING" or record.reason in _NO_ROOM
 
         if job.is_batch:
             self._wait(f"the scheduler to look at job {job.name}", is_decided, longest=0.1)
-        record = self._record(job)
+        record = self._console.job(job.id)
         if record.state == "PENDING":
             event.refusal = f"it waits, with Reason={record.reason}"
             self._cancel([job])
             return
         self.jobs[job.name] = job
         if job.is_batch:
-            self._wait(f"the script of job {job.name}", lambda: bool(self._told(job.name)))
-            event.told = self._told(job.name)
+            self._wait(f"the script of job {job.name}", lambda: bool(self._tasks.told(job.name)))
+            event.told = self._tasks.told(job.name)
         event.given[job.name] = _given(record)
-        views = self._views(event.told, in_step=False)
+        views = views_by_node(event.told, self.nodes, in_step=False)
         job.holds = [
             Hold(job.name, self.nodes[name], job.request, views.get(name, []), allocation)
             for name, allocation in record.allocations.items()
@@ -196,19 +191,18 @@ class Driver:
         if record.state != "RUNNING" or not job.holds:
             raise CouldNotCheck(f"cannot tell what job {job.name} was given:\n{record.text}")
 
-    def _cancel(self, jobs: list[Running]) -> None:
+    def _cancel(self, jobs: list[Running]) -> list[NodeRecord]:
+        """Returns the nodes as they are once the jobs have left them."""
         result = self.sandbox.slurm.run(["scancel", *(job.id for job in jobs)])
         if not result.ok:
             raise CouldNotCheck(str(result))
-        for job in jobs:
-            self._await_end(job, FINAL_STATES)
+        return self._await_end(jobs)
 
     def _requeue(self, job: Running, event: Event) -> None:
         withdraw, *start_again = commands.requeue(job.id)
         self._console.do(withdraw)
-        self._await_end(job, frozenset({"PENDING"}))
-        self._check_returned(event)
-        self._prepare_task(job.name)
+        self._check_returned(self._await_end([job]), event)
+        self._tasks.prepare(job.name)
         time.sleep(commands.REQUEUE_PAUSE)
         for command in start_again:
             self._console.do(command)
@@ -217,29 +211,41 @@ class Driver:
             again = Operation(Verb.SUBMIT, job.name, job.request)
             event.violations += promises.job_fits(again, self.nodes, event.refusal)
 
-    def _await_end(self, job: Running, states: frozenset[str]) -> None:
-        self._wait(f"job {job.name} to end", lambda: self._record(job).state in states)
-        self.jobs.pop(job.name, None)
-        for step in [step for step in self.steps.values() if step.job is job]:
+    def _await_end(self, jobs: list[Running]) -> list[NodeRecord]:
+        nodes: list[NodeRecord] = []
+
+        def have_left() -> bool:
+            nodes[:] = self._console.nodes()
+            return not any("COMPLETING" in node.states for node in nodes)
+
+        self._wait(f"job {jobs[0].name} to end", have_left)
+        for job in jobs:
+            self.jobs.pop(job.name, None)
+            history.end(job.holds)
+            self._ended += job.holds
+        for step in [step for step in self.steps.values() if step.job in jobs]:
             assert step.srun
             stop(step.srun)
             del self.steps[step.name]
+        return nodes
 
     def _start_step(self, job: Running, operation: Operation, event: Event) -> None:
-        name, log = operation.name, self._prepare_task(operation.name)
+        name, log = operation.name, self._tasks.prepare(operation.name)
         srun = self.sandbox.slurm.spawn(
-            commands.launch(operation, job.id), log=log, cwd=self._folder
+            commands.launch(operation, job.id), log=log, cwd=self._tasks.folder
         )
         rivals = [hold for hold in self.holds if hold.job in job.holds]
         step = self.steps[name] = Running(name, "", operation.request, job=job, srun=srun)
         tasks, look = int(operation.request.options["ntasks"]), Backoff(first=0.06, longest=0.3)
 
         def is_decided() -> bool:
+            if len(self._tasks.told(name)) >= tasks:
+                return True
             if srun.poll() is not None:
                 event.refusal = _refusal(log.read_text(errors="replace"))
-            elif len(self._told(name)) < tasks and look.is_due() and self._is_pending(job, srun):
+            elif look.is_due() and self._console.is_waiting(job.id, srun.pid):
                 event.refusal = "it waits"
-            return bool(event.refusal) or len(self._told(name)) >= tasks
+            return bool(event.refusal)
 
         self._wait(f"step {name} to start", is_decided, first=0.02)
         if event.refusal:
@@ -247,9 +253,9 @@ class Driver:
             del self.steps[name]
             event.violations += promises.step_fits(operation, job.holds, rivals, event.refusal)
             return
-        event.told = self._told(name)
-        step.id = f"{job.id}.{_variables(event.told[0])['SLURM_STEP_ID']}"
-        views = self._views(event.told, in_step=True)
+        event.told = self._tasks.told(name)
+        step.id = f"{job.id}.{variables(event.told[0])['SLURM_STEP_ID']}"
+        views = views_by_node(event.told, self.nodes, in_step=True)
         step.holds = [
             Hold(name, hold.node, step.request, views[hold.node.name], hold.allocation, hold)
             for hold in job.holds
@@ -260,21 +266,19 @@ class Driver:
     def _end_step(self, step: Running) -> None:
         def has_ended() -> bool:
             assert step.srun
-            return step.srun.poll() is not None and not self._steps(step.id)
+            return step.srun.poll() is not None and not self._console.steps(step.id)
 
-        with os.fdopen(os.open(self._folder / f"{step.name}.hold", os.O_RDWR), "w") as pipe:
-            pipe.write("\n" * len(self._told(step.name)))
+        self._tasks.release(step.name)
         self._wait(f"step {step.name} to end", has_ended, first=0.01)
         del self.steps[step.name]
 
-    def _check_returned(self, event: Event) -> None:
-        records = self._node_records()
+    def _check_returned(self, records: list[NodeRecord], event: Event) -> None:
         event.used = " ".join(f"{node.name} {node.fields.get('GresUsed')}" for node in records)
         event.violations += promises.returned(records, self.nodes, self.holds)
 
     def _check_kept(self, jobs: list[Running], event: Event) -> None:
         for job in jobs:
-            record = self._record(job)
+            record = self._console.job(job.id)
             if record.state not in ("RUNNING", "SUSPENDED"):
                 raise CouldNotCheck(f"job {job.name} is {record.state}, though nothing ended it")
             event.given[job.name] = _given(record)
@@ -286,50 +290,6 @@ class Driver:
             return None
         text = f"the daemon {ended[0]} ended. {self.sandbox.keeper.last_words(ended[0])}"
         return Violation("crash", text, ())
-
-    def _record(self, job: Running) -> JobRecord:
-        answer = self._console.ask(f"show job {job.id}")
-        if not (records := JobRecord.parse_all(answer)):
-            raise CouldNotCheck(f"the controller does not know job {job.name}: {answer.strip()}")
-        return records[0]
-
-    def _steps(self, job_or_step_id: str) -> list[StepRecord]:
-        return StepRecord.parse_all(self._console.ask(f"show step {job_or_step_id}"))
-
-    def _node_records(self) -> list[NodeRecord]:
-        records = NodeRecord.parse_all(self._console.ask("show node"))
-        if len(records) < len(self.nodes):
-            raise CouldNotCheck("the controller does not list all of its nodes")
-        return records
-
-    def _is_pending(self, job: Running, srun: subprocess.Popen[str]) -> bool:
-        # The record of a step that has given up waiting lingers, so the process id must match.
-        waiting = (step.fields["SrunHost:Pid"] for step in self._steps(job.id) if step.is_pending)
-        return any(owner.endswith(f":{srun.pid}") for owner in waiting)
-
-    def _have_registered(self) -> bool:
-        return not any(
-            node.trouble or node.fields["SlurmdStartTime"] == "None"
-            for node in self._node_records()
-        )
-
-    def _prepare_task(self, name: str) -> Path:
-        """Makes the files of a job's script or a step's tasks. Returns the one for srun's words."""
-        (self._folder / f"{name}.hold").unlink(missing_ok=True)
-        os.mkfifo(self._folder / f"{name}.hold")
-        for suffix in ("told", "log"):
-            (self._folder / f"{name}.{suffix}").write_text("")
-        return self._folder / f"{name}.log"
-
-    def _told(self, name: str) -> list[str]:
-        return sorted((self._folder / f"{name}.told").read_text().split("\n")[:-1])
-
-    def _views(self, told: list[str], *, in_step: bool) -> dict[str, list[View]]:
-        views: dict[str, list[View]] = {}
-        for rank, env in enumerate(map(_variables, told)):
-            node = env["SLURMD_NODENAME"]
-            views.setdefault(node, []).append(View(self.nodes[node], rank, env, in_step))
-        return views
 
     def _wait(
         self, what: str, is_done: Callable[[], bool], first: float = 0.005, longest: float = 0.05
@@ -351,7 +311,3 @@ def _refusal(complaint: str) -> str:
 
 def _given(record: JobRecord) -> str:
     return " ".join(f"{nodes} GRES={gres}" for nodes, gres in _GRANT.findall(record.text))
-
-
-def _variables(line: str) -> dict[str, str]:
-    return {name: value for name, _, value in (word.partition("=") for word in line.split())}

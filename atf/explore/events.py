@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from atf.checks.rules import Violation
 from atf.explore.operations import Operation, Verb
+from atf.jobs.history import Hold
 
 
 @dataclass
@@ -26,6 +27,8 @@ class Event:
     used: str = ""
     """The `GresUsed=` of the nodes, after something ended."""
     violations: list[Violation] = field(default_factory=list)
+    ended: Sequence[Hold] = ()
+    """What jobs have held and given back since the cluster was last idle."""
 
     @property
     def count(self) -> int:

@@ -34,7 +34,7 @@ class Finding:
         cls, driver: Driver, layout: Layout, timeline: Sequence[Event], *, is_confirmed: bool
     ) -> Finding:
         version = driver.sandbox.inventory.version
-        broken = next(event.violations for event in timeline if event.violations)
+        broken = next(event for event in timeline if event.violations)
         files = standalone.configuration(driver.sandbox)
         return cls(symptom_of(broken, version), version, layout, timeline, files, is_confirmed)
 
@@ -75,21 +75,19 @@ def work_out(
     `before` is what its sandbox went through earlier, which may have left the cause behind.
     """
     operations = [event.operation for event in sighting.timeline]
+    holds = (hold for violation in sighting.violations for hold in violation.holds)
+    suspects = [hold.holder.partition(".")[0] for hold in holds]
     for history in [operations, *([[*before, *operations]] if before else [])]:
         whole = Scenario(sighting.layout, history)
-        if repeated := confirm(whole, sighting.symptom):
-            break
-    else:
-        return sighting
-    holds = (hold for violation in repeated.violations for hold in violation.holds)
-    suspects = [hold.holder.partition(".")[0] for hold in holds]
-    # A sandbox that was used before is quicker, but may flatter a scenario. Fresh ones cannot.
-    for reuses in (True, False):
-        with contextlib.closing(Trials(sighting.symptom, has_time, reuses=reuses)) as trials:
-            smallest = shrink(whole, trials, suspects)
-        if finding := confirm(smallest, sighting.symptom):
-            return finding
-    return repeated
+        # A sandbox that is used again is quicker, but may flatter a scenario. Fresh ones cannot.
+        for reuses in (True, False):
+            with contextlib.closing(Trials(sighting.symptom, has_time, reuses=reuses)) as trials:
+                smallest = shrink(whole, trials, suspects) if trials(whole) else None
+            if finding := confirm(smallest or whole, sighting.symptom):
+                return finding
+            if not smallest:
+                break
+    return sighting
 
 
 def confirm(scenario: Scenario, symptom: Symptom) -> Finding | None:
@@ -135,8 +133,9 @@ class Trials:
 
 
 def _shows(driver: Driver, events: Sequence[Event], symptom: Symptom) -> bool:
-    broken = events[-1].violations if events else []
-    return bool(broken) and symptom_of(broken, driver.sandbox.inventory.version) == symptom
+    if not (events and events[-1].violations):
+        return False
+    return symptom_of(events[-1], driver.sandbox.inventory.version) == symptom
 
 
 def _witnesses(driver: Driver, event: Event) -> list[Event]:

@@ -24,7 +24,7 @@ from atf.slurm.version import Version
 
 _T = TypeVar("_T")
 
-_SEQUENCES_PER_LAYOUT = 6
+_SEQUENCES_PER_LAYOUT = 8
 _QUICK = {Verb.ALLOCATE: 9, Verb.CANCEL: 5, Verb.START_STEP: 3, Verb.END_STEP: 1}
 # Slurm makes each of these wait for one to four seconds, so only some sequences have them.
 _SLOW = {Verb.SUBMIT: 1, Verb.REQUEUE: 2, Verb.SUSPEND: 2, Verb.RESTART: 1}

@@ -1,4 +1,7 @@
-"""Tells violations apart, and knows each known defect by its own symptom."""
+"""Tells violations apart, and knows each known defect by its own symptom.
+
+A sign must be as narrow as what was seen: whatever it takes in by mistake is never reported.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,10 @@ from dataclasses import dataclass, field
 
 from atf.checks.defects import DEFECTS, Defect
 from atf.checks.rules import Violation
+from atf.cluster.node import Node, spread
+from atf.explore.events import Event
+from atf.jobs.history import Hold
+from atf.slurm.gres import percentage
 from atf.slurm.version import Version
 
 
@@ -18,53 +25,155 @@ class Symptom:
     defect: Defect | None = field(default=None, compare=False)
 
 
-def symptom_of(violations: Sequence[Violation], version: Version) -> Symptom:
-    """Of all that one operation broke. It is a known defect only if that explains every part."""
-    known = [_defect_of(violation, version) for violation in violations]
+@dataclass(frozen=True)
+class Case:
+    """A violation that is about some job or step."""
+
+    violation: Violation
+    ended: Sequence[Hold]
+
+    @property
+    def rule(self) -> str:
+        return self.violation.rule
+
+    @property
+    def hold(self) -> Hold:
+        """The one that came last."""
+        return max(self.violation.holds, key=lambda hold: hold.start)
+
+    @property
+    def node(self) -> Node:
+        return self.hold.node
+
+    @property
+    def is_job(self) -> bool:
+        return self.hold.job is None
+
+    def taken(self, gpu: int) -> int:
+        return sum(hold.allocation.shares.get(gpu, 0) for hold in self.violation.holds)
+
+
+def symptom_of(event: Event, version: Version) -> Symptom:
+    """It is a known defect only if known defects explain every rule that the event broke."""
+    cases = [Case(violation, event.ended) for violation in event.violations]
+    known = [_defect_of(case, version) for case in cases]
     if all(known) and known[0]:
         return Symptom(known[0].id, known[0])
-    violation = violations[known.index(None)]
-    words = violation.rule.split()
-    if violation.holds:
-        last = violation.holds[-1]
-        shares = last.request.shares
-        words = [
-            last.allocation.kind or (shares.name if shares else "gpu"),
-            "step" if last.job else "job",
-            *words,
-        ]
+    case = cases[known.index(None)]
+    words = case.rule.split()
+    if case.violation.holds:
+        asked = case.hold.request.shares
+        kind = case.hold.allocation.kind or (asked.name if asked else "gpu")
+        words = [kind, "job" if case.is_job else "step", *words]
     return Symptom("-".join(words))
 
 
-def _defect_of(violation: Violation, version: Version) -> Defect | None:
-    possible = (
-        DEFECTS[name] for name, shows in SIGNS.items() if violation.holds and shows(violation)
+def _defect_of(case: Case, version: Version) -> Defect | None:
+    shown = (
+        DEFECTS.get(name) or Defect(name, "", (), None, "")
+        for name, sign in SIGNS.items()
+        if case.violation.holds and sign(case)
     )
-    return next((defect for defect in possible if defect.affects(version)), None)
+    return next((defect for defect in shown if defect.affects(version)), None)
 
 
-def _shared_gpu_granted_whole(violation: Violation) -> bool:
-    newcomer = max(violation.holds, key=lambda hold: hold.start)
+def _is_granted_whole_though_shared(case: Case) -> bool:
+    given = case.hold.allocation
+    return case.rule == "whole and shared" and case.is_job and bool(given.gpus) and not given.kind
+
+
+def _shared_gpu_granted_whole(case: Case) -> bool:
+    return _is_granted_whole_though_shared(case) and not case.node.gpu_types
+
+
+def _first_sharer_frees_gpu(case: Case) -> bool:
+    """All who share the GPU now were there when another sharer of it left."""
+    sharers = [hold for hold in case.violation.holds if hold is not case.hold]
+    return _is_granted_whole_though_shared(case) and any(
+        gone.node is case.node
+        and all(
+            hold.start < (gone.end or 0) and hold.allocation.devices == gone.allocation.devices
+            for hold in sharers
+        )
+        for gone in case.ended
+    )
+
+
+def _even_split(node: Node) -> Sequence[int]:
+    """What the controller takes the counts of untyped GPUs for. Empty if that is what they are."""
+    split = spread(sum(node.shares), len(node.gpus))
+    return () if node.gpu_types or tuple(split) == node.shares else split
+
+
+def _overfilled(case: Case) -> list[int]:
+    """The counts of GPUs that are over capacity, though not by the even split."""
+    split = _even_split(case.node)
+    if not (
+        split and case.is_job and case.rule in ("over capacity", "percentage over 100", "variables")
+    ):
+        return []
+    held = case.hold.allocation.shares
+    counts = case.node.shares
+    over = [gpu for gpu in held if gpu < len(split) and counts[gpu] < case.taken(gpu)]
+    if case.rule != "over capacity" and not _percentage_follows_grant(case):
+        return []
+    return [counts[gpu] for gpu in over] if all(case.taken(g) <= split[g] for g in over) else []
+
+
+def _percentage_follows_grant(case: Case) -> bool:
+    gpu, count = min(case.hold.allocation.shares.items(), default=(0, 0))
+    due = percentage(count, case.node.shares[gpu]) if case.node.shares[gpu] else 0
     return (
-        violation.rule == "whole and shared"
-        and not (newcomer.job or newcomer.node.gpu_types)
-        and bool(newcomer.allocation.gpus)
-        and not newcomer.allocation.shares
+        all(view.percentage == due for view in case.hold.views)
+        and "percentage" in case.violation.text
     )
 
 
-def _share_exceeds_gpu(violation: Violation) -> bool:
-    hold = violation.holds[-1]
-    capacities = hold.node.shares
+def _share_exceeds_gpu(case: Case) -> bool:
+    return any(_overfilled(case))
+
+
+def _share_on_gpu_without_shares(case: Case) -> bool:
+    return 0 in _overfilled(case)
+
+
+def _share_of_larger_gpu_refused(case: Case) -> bool:
+    asked, split = case.hold.request.shares, _even_split(case.node)
+    return bool(
+        case.rule == "refused" and case.is_job and asked and split and asked.count > max(split)
+    )
+
+
+def _exclusive_share_never_starts(case: Case) -> bool:
+    request = case.hold.request
+    is_exclusive = request.has("exclusive") or case.node.is_given_whole
+    return case.rule == "refused" and case.is_job and is_exclusive and bool(request.shares)
+
+
+def _split_share_over_100_percent(case: Case) -> bool:
+    is_split = all(len(view.devices) > 1 for view in case.hold.views)
+    is_allowed = case.node.has_setting("SelectTypeParameters", "MULTIPLE_SHARING_GRES_PJ")
+    return case.rule == "percentage over 100" and is_split and is_allowed
+
+
+def _step_loses_gpu_of_other_socket(case: Case) -> bool:
+    hold = case.hold
+    if case.rule != "grant" or case.is_job or not hold.allocation.gpus:
+        return False
+    cores = {case.node.gpus[gpu].cores for gpu in hold.allocation.gpus}
+    seen = set(hold.views[0].devices)
     return (
-        violation.rule in ("over capacity", "percentage over 100")
-        and not hold.node.gpu_types
-        and len(set(capacities)) > 1
-        and any(0 < capacities[gpu] < n for gpu, n in hold.allocation.shares.items())
+        len(cores) > 1 and not hold.request.names_gres and set() < seen < set(hold.allocation.gpus)
     )
 
 
-SIGNS: dict[str, Callable[[Violation], bool]] = {
+SIGNS: dict[str, Callable[[Case], bool]] = {
     "shared-gpu-granted-whole": _shared_gpu_granted_whole,
+    "first-sharer-frees-gpu": _first_sharer_frees_gpu,
     "share-exceeds-gpu": _share_exceeds_gpu,
+    "share-on-gpu-without-shares": _share_on_gpu_without_shares,
+    "share-of-larger-gpu-refused": _share_of_larger_gpu_refused,
+    "exclusive-share-never-starts": _exclusive_share_never_starts,
+    "split-share-over-100-percent": _split_share_over_100_percent,
+    "step-loses-gpu-of-other-socket": _step_loses_gpu_of_other_socket,
 }
