@@ -1,9 +1,14 @@
 """Fixtures that the acceptance tests share."""
 
+from collections import Counter
+
 import pytest
 
-from atf import needs
+from atf import NotApplicable, needs
+from atf.plugin.fixtures import needs_of
 from atf.plugin.session import prepare
+
+pytest.register_assert_rewrite(f"{__package__}.share_checks")
 
 
 def pytest_configure(config):
@@ -24,7 +29,13 @@ def allocate(request, cluster):
 
 
 @pytest.fixture(params=["untyped", pytest.param("typed", marks=needs(types=1))])
-def gpu_type(request, node):
-    """What goes before a count to ask for any GPU, or for those of the node's commonest type."""
-    types = [gpu.type for gpu in node.gpus]
-    return "" if request.param == "untyped" else f"{max(node.gpu_types, key=types.count)}:"
+def typed(request, nodes):
+    """What stands before a count of GPUs: nothing, or a type and a colon, as in `a100:`."""
+    if request.param == "untyped":
+        return ""
+    wanted = needs_of(request.node).gpus
+    counts = [Counter(gpu.type for gpu in node.gpus) for node in nodes]
+    for name in nodes[0].gpu_types:
+        if all(count[name] >= wanted for count in counts):
+            return f"{name}:"
+    raise NotApplicable(f"no node with {wanted} GPUs of one type")

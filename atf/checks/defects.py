@@ -22,6 +22,8 @@ class Trait(enum.Enum):
     SHARD = "shards"
     UNEVEN_SHARES = "GPUs with different numbers of shares"
     CORES = "Cores= in gres.conf"
+    LINKS = "Links= in gres.conf"
+    LINKS_WITHOUT_CORES = "Links= but no Cores= in gres.conf"
     CR_SOCKET = "CR_Socket or CR_Socket_Memory"
 
 
@@ -31,8 +33,8 @@ class Defect:
     description: str
     seen_on: tuple[str, ...]
     """The releases on which it was reproduced. In their series a sandbox must show it."""
-    traits: tuple[Trait, ...]
-    """A node is exposed if it has all of these."""
+    traits: tuple[Trait, ...] | None
+    """A node is exposed if it has all of these. None where `atf doctor` has a check of its own."""
     workaround: str
     fixed_in: str | None = None
     """The release that fixes it, if known."""
@@ -82,7 +84,7 @@ _DEFECTS = (
         seen_on=("22.05.8",),
         fixed_in="23.11.5",
         traits=(Trait.UNTYPED, Trait.SHARED),
-        workaround="Giving the GPUs a Type avoids it.",
+        workaround="Keeping shared and whole use on separate nodes avoids it.",
     ),
     Defect(
         "step-gpus-ignored",
@@ -123,6 +125,85 @@ _DEFECTS = (
         seen_on=_ALL,
         traits=(Trait.UNTYPED, Trait.UNEVEN_SHARES),
         workaround="Giving the GPUs a Type avoids it.",
+    ),
+    Defect(
+        "share-on-gpu-without-shares",
+        "Shares are granted on an untyped GPU that gres.conf gives none, with a percentage of 0.",
+        seen_on=_ALL,
+        traits=None,
+        workaround="Giving the shared GPUs a Type of their own avoids it.",
+    ),
+    Defect(
+        "typed-share-step-refused",
+        "In a job of typed shares, as in --gres=shard:a100:2, a step that inherits is refused.",
+        seen_on=_ALL,
+        traits=(Trait.TYPED, Trait.SHARED),
+        workaround="Steps can ask for their shares without the type.",
+    ),
+    Defect(
+        "first-sharer-frees-gpu",
+        "Once one of the jobs that share a typed GPU ends, the GPU is granted whole to another.",
+        seen_on=("22.05.8",),
+        gone_by="24.11.5",
+        traits=(Trait.TYPED, Trait.SHARED),
+        workaround="Keeping shared and whole use on separate nodes avoids it.",
+    ),
+    Defect(
+        "gpu-bind-none-hides-devices",
+        "With --gpu-bind=none, the tasks of a step of several see no GPU at all.",
+        seen_on=("22.05.8",),
+        gone_by="24.11.5",
+        traits=(Trait.GPUS,),
+        workaround="Jobs can leave --gpu-bind out, and ask with --gres or --gpus-per-node.",
+    ),
+    Defect(
+        "typed-gpus-per-task-hides-devices",
+        "With a type in --gpus-per-task, the tasks of a step of several see no GPU at all.",
+        seen_on=("22.05.8",),
+        gone_by="24.11.5",
+        traits=(Trait.TYPED, Trait.SEVERAL_GPUS),
+        workaround="Jobs can add --gpu-bind=per_task:N.",
+    ),
+    Defect(
+        "single-task-binding-ignored",
+        "--gpu-bind is ignored in a step of one task, which the manual no longer says.",
+        seen_on=("24.11.5",),
+        since="23.11.0",
+        gone_by="26.05.5",
+        traits=(Trait.SEVERAL_GPUS,),
+        workaround="Such a step can ask for just the GPUs that it is to see.",
+    ),
+    Defect(
+        "links-ignored-without-cores",
+        "Links= does not affect which GPUs a job gets unless their lines also have Cores=.",
+        seen_on=_ALL,
+        traits=(Trait.LINKS_WITHOUT_CORES,),
+        workaround="Adding Cores= to the lines avoids it.",
+    ),
+    Defect(
+        "links-ignored-per-node",
+        "Links= does not affect which GPUs a job gets if it asks per node, as with --gres.",
+        seen_on=("24.11.5", "26.05.5"),
+        since="23.02.0",
+        traits=(Trait.LINKS, Trait.CORES),
+        workaround="Jobs can ask with --gpus instead.",
+    ),
+    Defect(
+        "flags-hide-device-variables",
+        "A gpu line whose Flags= names no *_env flag gives jobs no CUDA_VISIBLE_DEVICES.",
+        seen_on=("24.11.5",),
+        since="23.02.0",
+        gone_by="26.05.5",
+        traits=None,
+        workaround="Adding nvidia_gpu_env to the flags avoids it.",
+    ),
+    Defect(
+        "mps-and-shard-hide-devices",
+        "With both mps and shard in GresTypes, jobs of the first get no CUDA_VISIBLE_DEVICES, and "
+        "MPS jobs get a percentage of 0 if mps is second.",
+        seen_on=_ALL,
+        traits=None,
+        workaround="Listing only one of them avoids it.",
     ),
 )
 DEFECTS = {defect.id: defect for defect in _DEFECTS}

@@ -61,10 +61,13 @@ def _seen(hold: Hold) -> tuple[int, ...]:
     return tuple(sorted({device for view in hold.views for device in view.devices}))
 
 
+def _takes_all(hold: Hold) -> bool:
+    return hold.job is None and (hold.request.has("exclusive") or hold.node.is_given_whole)
+
+
 def _granted_as_asked(hold: Hold) -> Iterator[str]:
     request, gpus = hold.request, whole_gpus(hold)
-    takes_all = hold.job is None and (request.has("exclusive") or hold.node.is_given_whole)
-    if takes_all or (hold.job and request.binds_gpus):
+    if _takes_all(hold) or (hold.job and request.binds_gpus):
         return
     asked = [item for item in request.per_node if item.name == "gpu"]
     if asked and len(gpus) != total(asked, "gpu"):
@@ -91,7 +94,8 @@ def _within_job(hold: Hold) -> Iterator[str]:
 
 def _variables(hold: Hold) -> Iterator[str]:
     for view in hold.views:
-        is_bound = view.in_step and hold.request.binds_gpus
+        # The tasks of an exclusive srun have only the GPUs that it also asked for.
+        is_bound = view.in_step and (hold.request.binds_gpus or _takes_all(hold))
         expected = _seen(hold) if hold.job else hold.allocation.devices
         # A step also inherits its job's binding.
         if is_bound or (hold.job and hold.job.request.binds_gpus):
@@ -158,8 +162,8 @@ def _job_totals(holds: Sequence[Hold]) -> Iterator[Violation]:
     for holder, parts in by_holder.items():
         request = parts[0].request
         asked, granted = total(request.per_job, "gpu"), sum(len(whole_gpus(p)) for p in parts)
-        is_exact = not (request.has("exclusive") or parts[0].node.is_given_whole)
-        if asked and granted != asked and is_exact and not (parts[0].job and request.binds_gpus):
+        is_exact = not (_takes_all(parts[0]) or (parts[0].job and request.binds_gpus))
+        if asked and granted != asked and is_exact:
             text = f"{holder} asked for {asked} GPUs in all and has {granted}"
             yield Violation("grant", text, tuple(parts))
 

@@ -20,6 +20,7 @@ _DEFAULTS = {
     "SelectType": "select/cons_tres",
     "SelectTypeParameters": "CR_CPU",
     "MpiDefault": "none",
+    "TaskPlugin": "task/none",
     "KillWait": "2",
     "ReturnToService": "1",
 }
@@ -83,7 +84,6 @@ def _private_settings(folder: Path, programs: Programs, network: Network) -> dic
         "SlurmdLogFile": f"{folder}/log/%n.log",
         "PlugStackConfig": f"{folder}/plugstack.conf",
         "ProctrackType": "proctrack/pgid",
-        "TaskPlugin": "task/none",
         "JobAcctGatherType": "jobacct_gather/none",
         "MailProg": "/bin/true",
         **({"PluginDir": str(programs.plugin_dir)} if programs.plugin_dir else {}),
@@ -100,7 +100,8 @@ def _settings(shape: Shape, private: dict[str, str], network: Network) -> dict[s
         key = spelling.get(given.lower(), given)
         if re.search(r"[\r\n]", key + value):
             raise BadInput(f"the setting {key!r} must stay on one line")
-        if key in private and value.lower() != private[key].lower():
+        uses_cgroups = key == "TaskPlugin" and "cgroup" in value.lower()
+        if uses_cgroups or (key in private and value.lower() != private[key].lower()):
             raise PrivateSetting(f"a sandbox sets {key} itself, to keep apart from the machine")
         settings[key] = _joined(value.split(","), lists[key]) if key in lists else value
     return {key: value for key, value in settings.items() if value}

@@ -36,9 +36,11 @@ def traits(group: NodeGroup, *, by_socket: bool) -> dict[Trait, bool]:
     """Whether nodes with GPUs have each trait."""
     types = {item.type for item in group.declared("gpu") if item.type}
     shared = [name for name in SHARED if group.promised(name)]
-    # AutoDetect finds the cores by itself, and the controller shows them as sockets.
+    # AutoDetect finds cores and links by itself. The controller shows cores as sockets.
     has_cores = any(line.cores for line in group.lines_of("gpu")) or bool(group.autodetect)
     has_links = any(line.links for line in group.lines_of("gpu"))
+    has_cores |= "(S:" in group.node.value("Gres")
+    has_links = any(line.links for line in group.lines_of("gpu")) or bool(group.autodetect)
     return {
         Trait.GPUS: True,
         Trait.SEVERAL_GPUS: group.promised("gpu") > 1,
@@ -49,7 +51,9 @@ def traits(group: NodeGroup, *, by_socket: bool) -> dict[Trait, bool]:
         Trait.MPS: "mps" in shared,
         Trait.SHARD: "shard" in shared,
         Trait.UNEVEN_SHARES: any(_is_uneven(group, name) for name in shared),
-        Trait.CORES: has_cores or "(S:" in group.node.value("Gres"),
+        Trait.CORES: has_cores,
+        Trait.LINKS: has_links,
+        Trait.LINKS_WITHOUT_CORES: has_links and not has_cores,
         Trait.LINKS: has_links or bool(group.autodetect),
         Trait.LINKS_WITHOUT_CORES: has_links and not has_cores,
         Trait.CR_SOCKET: by_socket,

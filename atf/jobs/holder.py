@@ -26,8 +26,9 @@ ANSWER_TIMEOUT = 30
 _WORK_FOLDER = re.compile(r"gate\.sh|cannot write in the work folder|couldn't chdir")
 _BROKEN_LAUNCH = re.compile(
     r"Task launch for|Application launch failed|Job step aborted|revoked|CANCELLED|Terminated"
-    r"|[Nn]ode failure|not responding|Killed|already completing|not found|[Pp]rolog"
+    r"|[Nn]ode failure|not responding|Killed|already completing|[Pp]rolog"
 )
+_TURNED_DOWN = re.compile(r"submit/allocate failed|Unable to allocate resources|submission failed")
 _POLICY = {
     r"Invalid account": "Name an account with --atf-account.",
     r"Invalid qos": "Name a QOS with --atf-qos.",
@@ -163,7 +164,7 @@ def explain(what: str, complaint: str) -> AtfError:
             f"{what} cannot use the work folder on its node. Name one that the nodes can read and "
             f"write with --atf-workdir. Slurm said: {complaint}"
         )
-    launching = _BROKEN_LAUNCH.search(complaint)
+    launching = _BROKEN_LAUNCH.search(complaint) and not _TURNED_DOWN.search(complaint)
     if is_unreachable(complaint) and not launching:
         return ControllerDown(f"the controller does not answer: {complaint}")
     if launching:

@@ -15,8 +15,8 @@ from atf.slurm import hostlist, queries
 from atf.slurm.commands import stop
 from atf.slurm.records import FINAL_STATES, NodeRecord
 
-_END_TIMEOUT = 90
-_NOT_QUIET = {"COMPLETING", "PLANNED", "POWERING_DOWN", "REBOOT_ISSUED", "REBOOT_REQUESTED"}
+_ABANDON_TIMEOUT = 10
+_NOT_QUIET = {"COMPLETING", "POWERING_DOWN", "REBOOT_ISSUED", "REBOOT_REQUESTED"}
 _RESERVED = {"MAINTENANCE", "RESERVED"}
 
 
@@ -46,7 +46,7 @@ class Roster:
     def abandon(self) -> None:
         """Ends all jobs as well as can be, after something has gone wrong."""
         with contextlib.suppress(AtfError):
-            self.cancel([job for job in self.jobs if job._ending is None], timeout=10)
+            self.cancel([job for job in self.jobs if job._ending is None], _ABANDON_TIMEOUT)
 
     def before_ending(self, command: Sequence[str] | None) -> None:
         # Whatever has begun by now did so beside the holder that is about to end.
@@ -72,13 +72,13 @@ class Roster:
             job._tell_to_end(exit_code)
         for job in jobs:
             job._wait_for_answer()
-        self._wait_until_ended(jobs, _END_TIMEOUT)
+        self._wait_until_ended(jobs, None)
         for job in jobs:
             if job._ending not in ("FAILED" if exit_code else "COMPLETED", "PURGED"):
                 nodes = ", ".join(job.allocations)
                 raise CouldNotCheck(f"{job} on {nodes} ended as {job._ending} under the test")
 
-    def cancel(self, jobs: Sequence[Job], timeout: float = _END_TIMEOUT) -> None:
+    def cancel(self, jobs: Sequence[Job], timeout: float | None = None) -> None:
         jobs = self._with_components(jobs)
         for job in jobs:
             if job._id is None and job._launcher:
@@ -101,7 +101,9 @@ class Roster:
         gates = {job._gate for job in jobs}
         return [job for job in self.jobs if job._gate in gates]
 
-    def _wait_until_ended(self, jobs: Sequence[Job], timeout: float) -> None:
+    def _wait_until_ended(self, jobs: Sequence[Job], timeout: float | None) -> None:
+        # A site's Epilog may take as long as its queue.
+        timeout = timeout or max(_ABANDON_TIMEOUT, self.provider.site.queue_wait)
         left = {job._id: job for job in jobs if job._id}
         try:
             for job in jobs:
@@ -117,7 +119,7 @@ class Roster:
                     raise CouldNotCheck(trouble)
             else:
                 stuck = ", ".join(f"{job} is {states[job_id]}" for job_id, job in left.items())
-                raise CouldNotCheck(f"{stuck}, {timeout:.0f} s after it was told to end")
+                raise CouldNotCheck(f"{stuck} and keeps its devices, {timeout:.0f} s after its end")
         finally:
             for job in jobs:
                 if job._launcher:
@@ -159,6 +161,8 @@ class Roster:
                     cpus = 0 if job._is_suspended else len(hold.allocation.cpus)
                     ours[hold.node.name] = ours.get(hold.node.name, 0) + cpus
         taken = _NOT_QUIET if self.provider.site.reservation else _NOT_QUIET | _RESERVED
+        if not self.jobs:  # otherwise backfill may have planned the node for one of these
+            taken = taken | {"PLANNED"}
         return [
             record.name
             for record in records

@@ -9,12 +9,14 @@ from atf.slurm.version import Version
 _SINCE = {
     "--tres-per-task": (23, 2),
     "--tres-bind": (23, 11),
-    "--cpus-per-gpu implies --exact": (23, 11),
+    "an --exact implied by --cpus-per-gpu": (23, 11),
+    "binding in a step of one task": (23, 11),
+    "no_consume in node records": (23, 2),
     "Flags=explicit": (23, 2),
     "LL_SHARED_GRES": (23, 11),
     "MULTIPLE_SHARING_GRES_PJ": (23, 11),
     "CgroupPlugin=disabled": (24, 5),
-    "Cores= must be whole sockets": (24, 11),
+    "the rule that Cores= is whole sockets": (24, 11),
 }
 
 

@@ -1,0 +1,109 @@
+"""Other GRES: those that are only counted, never used up, or only given on request."""
+
+import pytest
+
+from atf import Refused, needs
+
+from .support import INVALID_GRES, NO_STEP, NO_SUCH_NODE, sandbox_of
+
+pytestmark = needs(
+    gpus=0,
+    shape=sandbox_of(
+        "gpu:2,bandwidth:4K,licence:no_consume:1",
+        "Name=gpu File={dev}/gpu[0-1]",
+        "Name=bandwidth Count=4K Flags=CountOnly",
+    ),
+)
+
+
+def counted(node):
+    """A GRES of the node that is neither a GPU nor a share of one, and is used up."""
+    return next((item for item in node.other_gres if item.count > 1 and not item.no_consume), None)
+
+
+def never_used_up(node):
+    return next((item for item in node.other_gres if item.no_consume), None)
+
+
+def explicit(node):
+    flagged = (
+        item for item in node.record.gres if "explicit" in (node.gres_flags(item.name) or ())
+    )
+    return next(flagged, None)
+
+
+with_counted = needs(having={"a counted GRES besides GPUs": counted})
+
+
+@with_counted
+@needs(jobs=3)
+def test_counted_gres_is_used_up_and_comes_back(launch, cluster, node):
+    """Jobs run until a GRES's count is used up, and the next waits for one of them."""
+    gres = counted(node)
+    most = launch(gres=f"{gres.name}:{gres.count - 1}", node=node)
+    assert most.allocation.other == {gres.name: gres.count - 1}
+    last = cluster.srun(gres=f"{gres.name}:1", node=node).started()
+
+    extra = cluster.srun(gres=f"{gres.name}:1", node=node)
+    assert extra.is_waiting()
+
+    last.release()
+    assert extra.allocation.other == {gres.name: 1}
+
+
+@with_counted
+def test_more_of_a_counted_gres_than_the_node_has_is_refused(launch, node):
+    """The count is a limit for a single job too."""
+    gres = counted(node)
+    with pytest.raises(Refused, match=NO_SUCH_NODE):
+        launch(gres=f"{gres.name}:{gres.count + 1}", node=node).started()
+
+
+@with_counted
+def test_step_of_more_of_a_counted_gres_than_its_job_is_refused(allocate, node):
+    """A step stays within its job's count."""
+    name = counted(node).name
+    with pytest.raises(Refused, match=NO_STEP):
+        allocate(gres=f"{name}:1", node=node).step(gres=f"{name}:2").started()
+
+
+@needs(
+    having={"a GRES of 1024 or more": lambda node: counted(node) and counted(node).count >= 1024}
+)
+def test_count_suffix_is_a_power_of_1024(launch, node):
+    """1K of a GRES is 1024 of it."""
+    name = counted(node).name
+
+    assert launch(gres=f"{name}:1K", node=node).allocation.other == {name: 1024}
+
+
+@needs(jobs=2, having={"a no_consume GRES": never_used_up})
+def test_no_consume_gres_is_never_used_up(launch, cluster, node):
+    """Any number of jobs can each have all of a no_consume GRES."""
+    gres = never_used_up(node)
+    options = {"gres": f"{gres.name}:{gres.count}", "node": node}
+    jobs = [launch(**options).started(), cluster.srun(**options).started()]
+
+    assert [job.state for job in jobs] == ["RUNNING", "RUNNING"]
+
+
+@pytest.mark.parametrize("asked", [False, True], ids=["unasked", "asked"])
+@needs(
+    alone=True,
+    features=("Flags=explicit",),
+    shape=sandbox_of("fpga:2", "Name=fpga File={dev}/fpga[0-1] Flags=explicit"),
+    having={"a GRES with Flags=explicit": explicit},
+)
+def test_exclusive_job_gets_explicit_gres_only_on_request(launch, node, asked):
+    """--exclusive leaves out a GRES with Flags=explicit, unless the job names it."""
+    name = explicit(node).name
+    job = launch(exclusive=True, gres=f"{name}:1" if asked else None, node=node)
+
+    has_it = job.allocation.gpus if name == "gpu" else job.allocation.other.get(name)
+    assert bool(has_it) == asked
+
+
+def test_unknown_gres_is_refused(launch, node):
+    """A GRES that is not in GresTypes is refused at submission."""
+    with pytest.raises(Refused, match=INVALID_GRES):
+        launch(gres="no_such_gres:1", node=node).started()
