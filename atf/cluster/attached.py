@@ -10,11 +10,11 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from atf.cluster import sweep
+from atf.cluster import late_sweep, sweep
 from atf.cluster.provider import Provider
 from atf.cluster.site import Site
 from atf.cluster.workspace import Workspace
-from atf.errors import BadInput, CouldNotCheck
+from atf.errors import BadInput, ControllerDown, CouldNotCheck
 from atf.slurm.commands import CommandTimeout, Slurm
 from atf.slurm.environment import scrubbed
 from atf.slurm.version import Version
@@ -52,6 +52,11 @@ class Attached(Provider):
         with _handling(lambda *_: self.progress("cancelling this run's jobs first")):
             try:
                 sweep.cancel_runs(self.slurm, {self.workspace.name})
+            except ControllerDown:
+                minutes = int(self.job_options()["time"])
+                late_sweep.start(self.slurm, self.workspace.name, minutes)
+                self.progress(f"a process stays for up to {minutes} minutes to cancel the jobs")
+                raise
             finally:
                 self.workspace.close()
 

@@ -78,6 +78,10 @@ class Step(Holder):
             raise CouldNotCheck(disturbance)
         said = self._srun.stderr.strip() or "nothing"
         if is_held_back and waited > _HOPELESS_AFTER:
+            # One that came before the nodes had reported to a new controller is not woken.
+            before = self._roster.provider.inventory.config.get("boot_time")
+            if queries.config(self._roster.slurm).get("boot_time") != before:
+                raise CouldNotCheck(f"{self} waits, and the controller has restarted in this run")
             raise Wrong(f"{self} should start, but waits for job {self.job.id}; srun said {said}")
         if waited > _LAUNCH_TIMEOUT:
             nodes = ", ".join(self.job.allocations)

@@ -133,6 +133,7 @@ class Slurm:
             if not is_unreachable(result.stderr + result.stdout):
                 raise CouldNotCheck(str(result))
             if time.monotonic() >= deadline:
+                self.outage = 0.0  # it has had its time: cleaning up must not wait it out again
                 self.outage = 0  # the clean-up that follows need not wait as long again
                 raise ControllerDown(f"the controller does not answer: {result}")
             time.sleep(0.5)
