@@ -1,0 +1,151 @@
+"""Breaks the containers' cluster under a running test, and judges the verdict that comes out."""
+
+import re
+import subprocess
+import time
+from contextlib import ExitStack, contextmanager
+from xml.etree import ElementTree
+
+import pytest
+
+from tests.containers.engine import HOLD, docker, eventually
+
+# From the fault to the verdict. The tests inside have no time limit that could stand in for it.
+HANG = 240
+
+
+class Verdict:
+    """How a pytest run on the submit host ended."""
+
+    status = output = passed = None
+
+
+@contextmanager
+def paused_in(cluster, *scenarios):
+    """Runs scenarios.py up to `wait_for_the_fault`, then the block, then the rest."""
+    tests = [f"tests/containers/scenarios.py::{name}" for name in scenarios]
+    command = ["pytest", "--timeout=0", "--junitxml=/tmp/junit.xml", *tests]
+    verdict = Verdict()
+    with subprocess.Popen(
+        ["docker", "exec", "--user", "tester", cluster.container("submit"), *command],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    ) as run:
+        try:
+
+            def is_ready():
+                assert run.poll() is None, run.stdout.read()
+                return "ready" in cluster.on("submit", "ls", "/work").split()
+
+            eventually(is_ready, "the scenario's jobs")
+            yield verdict
+            go_on(cluster)
+            faulted = time.monotonic()
+            verdict.output, _ = run.communicate(timeout=HANG)
+        finally:
+            run.kill()
+    print(verdict.output, f"The verdict took {time.monotonic() - faulted:.0f} s.")
+    verdict.status = run.returncode
+    cases = ElementTree.fromstring(cluster.on("submit", "cat", "/tmp/junit.xml")).iter("testcase")
+    verdict.passed = [
+        case.get("name")
+        for case in cases
+        if case.get("name") and not {part.tag for part in case} & {"failure", "error", "skipped"}
+    ]
+
+
+def go_on(cluster):
+    cluster.on("submit", "touch", "/work/go-on")
+
+
+def assert_nothing_is_left(cluster):
+    def is_clear():
+        jobs = cluster.on("submit", "sh", "-c", "squeue --noheader || echo no answer")
+        return not jobs and cluster.on("submit", "sinfo", "-hNo", "%t").split() == ["idle"] * 2
+
+    try:
+        # Well inside the jobs' time limit, which would clear them anyway.
+        eventually(is_clear, "an empty queue and idle nodes", timeout=120)
+    finally:
+        print(cluster.on("submit", "sh", "-c", "squeue; sinfo --Node --long; true"))
+    for node in ("gpu-node-1", "gpu-node-2"):
+        assert "tester" not in cluster.on(node, "ps", "-eo", "user=", user="root").split()
+
+
+def assert_could_not_check(verdict, blamed):
+    assert verdict.passed == []
+    assert verdict.status != 0
+    (reason,) = re.findall(r"(?ms)^Could not check: (.*?)^[-=]{3}", verdict.output)
+    assert blamed in reason
+
+
+@contextmanager
+def killed(cluster, host):
+    docker("kill", cluster.container(host))
+    yield
+    docker("start", cluster.container(host))
+
+
+@contextmanager
+def cut_off(cluster, host):
+    ((network, _),) = cluster.inspect(host)["NetworkSettings"]["Networks"].items()
+    docker("network", "disconnect", network, cluster.container(host))
+    yield
+    docker("network", "connect", "--alias", host, network, cluster.container(host))
+
+
+@pytest.mark.parametrize(
+    ("fault", "scenario", "slurm"),
+    [
+        (killed, "test_only_holds_a_gpu[sbatch]", "22.05"),
+        (killed, "test_only_holds_a_gpu[srun]", "26.05"),
+        (killed, "test_launches_a_step", "24.11"),
+        (cut_off, "test_only_holds_a_gpu[sbatch]", "26.05"),
+        (cut_off, "test_only_holds_a_gpu[srun]", "24.11"),
+        (cut_off, "test_launches_a_step", "22.05"),
+    ],
+)
+def test_node_lost_in_mid_job_is_named_and_nothing_passes(start_run, fault, scenario, slurm):
+    cluster = start_run("--slurm", slurm, *HOLD).held()
+
+    with ExitStack() as until_the_verdict, paused_in(cluster, scenario) as verdict:
+        until_the_verdict.enter_context(fault(cluster, "gpu-node-2"))
+
+    assert_could_not_check(verdict, "gpu-node-2")
+    assert_nothing_is_left(cluster)
+
+
+@pytest.mark.parametrize(("fault", "slurm"), [(killed, "24.11"), (cut_off, "26.05")])
+def test_controller_gone_is_named_and_no_job_outlives_its_return(start_run, fault, slurm):
+    cluster = start_run("--slurm", slurm, *HOLD).held()
+    scenarios = "test_has_jobs_of_every_kind", "test_comes_next"
+
+    with ExitStack() as until_the_verdict, paused_in(cluster, *scenarios) as verdict:
+        until_the_verdict.enter_context(fault(cluster, "controller"))
+
+    assert_could_not_check(verdict, "controller")
+    assert_nothing_is_left(cluster)
+
+
+@pytest.mark.parametrize(
+    ("scenario", "slurm"),
+    [
+        ("test_devices_outlast_the_controller", "22.05"),
+        ("test_devices_outlast_the_controller", "24.11"),
+        ("test_devices_outlast_the_controller", "26.05"),
+        ("test_shared_gpu_stays_shared", "24.11"),
+        ("test_shared_gpu_stays_shared", "26.05"),
+    ],
+)
+def test_jobs_keep_their_devices_across_a_controller_restart(start_run, scenario, slurm):
+    cluster = start_run("--slurm", slurm, *HOLD).held()
+
+    with paused_in(cluster, scenario) as verdict:
+        docker("stop", cluster.container("controller"))
+        go_on(cluster)
+        time.sleep(3)  # The outage, which the test runs into.
+        docker("start", cluster.container("controller"))
+
+    assert (verdict.status, verdict.passed) == (0, [scenario])
+    assert_nothing_is_left(cluster)
