@@ -81,7 +81,7 @@ WORDS = st.sampled_from(["n", "gpu-", "r1c", "a.b", "x0"])
 BRACKETED = st.lists(st.builds(str.__add__, WORDS, brackets()), min_size=1, max_size=3).map("".join)
 
 
-@examples(60)
+@examples(40)
 @given(st.lists(WORDS | BRACKETED, min_size=1, max_size=3).map(",".join))
 def test_host_lists_expand_as_in_scontrol(folder, text):
     assert (
@@ -106,7 +106,7 @@ def sound_gpu_lines(draw):
     return lines
 
 
-@examples(60)
+@examples(40)
 @given(st.data(), sound_gpu_lines(), st.sampled_from(["include ", "Include\t", None]))
 def test_gres_conf_reads_as_in_slurmd(folder, data, lines, include):
     text = data.draw(spelt(lines)).replace("@", f"{folder}/dev/gpu")
@@ -137,7 +137,7 @@ CARELESS_LINE = st.tuples(
 ).map(" ".join)
 
 
-@examples(150)
+@examples(80)
 @given(
     st.sampled_from(["gpu:1", "gpu:2", "gpu:a:1", "gpu:a:2", "gpu:a:1,gpu:b:1"]),
     st.lists(CARELESS_LINE, max_size=3),

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from atf.doctor import diagnose
+from atf.doctor import diagnose, exposure
 from atf.slurm.version import Version
 
 GPUS = "Name=gpu File=/dev/nvidia[0-1]"
@@ -154,5 +154,6 @@ def test_many_of_a_kind_are_cut_short_but_not_in_json(write, doctor):
 
 def test_json_keeps_to_format_1(write, doctor, monkeypatch):
     monkeypatch.chdir(write("Gres=gpu:a100:2", f"{GPUS} Type=v100"))
+    monkeypatch.setattr(exposure, "DEFECTS", {})  # their number grows, the format does not
     seen = json.loads(doctor("--conf", ".", "--json", *NEWEST).stdout)
     assert seen == json.loads((Path(__file__).parent / "samples/doctor-v1.json").read_text())
