@@ -68,14 +68,25 @@ def test_devices_outlast_the_controller(cluster, nodes):
 
     other_gpus = cluster.sbatch(node=whole, gres=f"gpu:{len(whole.gpus) - 2}")
     assert sorted(gpu_job.devices + other_gpus.devices) == [gpu.index for gpu in whole.gpus]
-    other_half = cluster.sbatch(node=shared, gres=f"mps:{shares // 2}")
-    assert other_half.devices == mps_job.devices
 
-    for job, node, gres in ((gpu_job, whole, "gpu:1"), (mps_job, shared, "mps:1")):
+    too_much = (gpu_job, whole, "gpu:1"), (mps_job, shared, f"mps:{shares // 2 + 1}")
+    for job, node, gres in too_much:
         one_more = cluster.sbatch(node=node, gres=gres)
         assert one_more.is_waiting()
         job.release()
         assert set(one_more.devices) <= set(job.devices)
+
+
+@needs(mps=True, jobs=3)
+def test_rest_of_a_shared_gpu_stays_usable(cluster, node):
+    half = f"mps:{node.shares_per_gpu('mps') // 2}"
+    first = cluster.sbatch(node=node, gres=half).started()
+
+    wait_for_the_fault()
+
+    wait_until_the_nodes_have_reported(cluster)
+    assert cluster.sbatch(node=node, gres=half).devices == first.devices
+    assert cluster.sbatch(node=node, gres="mps:1").is_waiting()
 
 
 @needs(mps=True, types=1, jobs=3)

@@ -128,24 +128,34 @@ def test_controller_gone_is_named_and_no_job_outlives_its_return(start_run, faul
     assert_nothing_is_left(cluster)
 
 
-@pytest.mark.parametrize(
-    ("scenario", "slurm"),
-    [
-        ("test_devices_outlast_the_controller", "22.05"),
-        ("test_devices_outlast_the_controller", "24.11"),
-        ("test_devices_outlast_the_controller", "26.05"),
-        ("test_shared_gpu_stays_shared", "24.11"),
-        ("test_shared_gpu_stays_shared", "26.05"),
-    ],
-)
-def test_jobs_keep_their_devices_across_a_controller_restart(start_run, scenario, slurm):
-    cluster = start_run("--slurm", slurm, *HOLD).held()
-
+def restart_controller_under(cluster, scenario):
+    cluster.on("submit", "rm", "-f", "/work/ready", "/work/go-on")
     with paused_in(cluster, scenario) as verdict:
         docker("stop", cluster.container("controller"))
         go_on(cluster)
         time.sleep(3)  # The outage, which the test runs into.
         docker("start", cluster.container("controller"))
-
-    assert (verdict.status, verdict.passed) == (0, [scenario])
     assert_nothing_is_left(cluster)
+    return verdict
+
+
+@pytest.mark.parametrize("slurm", ["22.05", "24.11", "26.05"])
+def test_jobs_keep_their_devices_across_a_controller_restart(start_run, slurm):
+    cluster = start_run("--slurm", slurm, *HOLD).held()
+    scenarios = ["test_devices_outlast_the_controller"]
+    if slurm != "22.05":
+        scenarios += ["test_rest_of_a_shared_gpu_stays_usable", "test_shared_gpu_stays_shared"]
+
+    for scenario in scenarios:
+        verdict = restart_controller_under(cluster, scenario)
+        assert (verdict.status, verdict.passed) == (0, [scenario])
+
+
+def test_22_05_forgets_its_shared_gpus_in_a_restart(start_run):
+    """The defect restart-forgets-shared-gpu, by its own symptom."""
+    cluster = start_run("--slurm", "22.05", *HOLD).held()
+
+    verdict = restart_controller_under(cluster, "test_rest_of_a_shared_gpu_stays_usable")
+
+    assert "is pending with reason Resources and will never start" in verdict.output
+    pytest.xfail("known Slurm defect restart-forgets-shared-gpu: no further job may share it")
