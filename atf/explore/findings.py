@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from atf.checks.rules import Violation
@@ -49,7 +49,7 @@ class Finding:
         return kind if self.is_confirmed else f"unconfirmed, {kind}"
 
 
-def play(driver: Driver, operations: Sequence[Operation]) -> list[Event]:
+def play(driver: Driver, operations: Iterable[Operation]) -> list[Event]:
     """Performs operations up to the first that breaks a rule."""
     events = []
     for event in filter(None, map(driver.perform, operations)):

@@ -10,7 +10,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from atf.explore.layout import Layout
+from atf.explore.layout import Generated, Layout
 from atf.explore.operations import Operation, Verb, renamed
 
 _SLOW = (Verb.RESTART, Verb.SUSPEND, Verb.RESUME, Verb.REQUEUE)
@@ -46,7 +46,7 @@ def shrink(scenario: Scenario, trial: Trial, suspects: Sequence[str] = ()) -> Sc
     before = None
     while before != scenario:
         before = scenario
-        for candidates in (_with_fewer_operations, _with_plainer_requests, _on_simpler_layouts):
+        for candidates in _PASSES:
             improve(candidates)
     return Scenario(scenario.layout, renamed(scenario.operations))
 
@@ -92,6 +92,29 @@ def _with_plainer_requests(scenario: Scenario) -> Iterator[Scenario]:
             yield Scenario(scenario.layout, [*operations[:at], changed[at], *operations[at + 1 :]])
 
 
+def _with_shares_merged(scenario: Scenario) -> Iterator[Scenario]:
+    """The last job alone asks for what it and an earlier one asked for together."""
+    *earlier, last = scenario.operations
+    for place, other in enumerate(earlier):
+        first, second = other.request.shares, last.request.shares
+        if first and second and other.verb is last.verb is Verb.ALLOCATE:
+            gres = f"{second.name}:{first.count + second.count}"
+            merged = last.asking({**last.request.options, "gres": gres})
+            yield Scenario(scenario.layout, _without([*earlier, merged], place, place + 1))
+
+
+def _with_mps_for_shards(scenario: Scenario) -> Iterator[Scenario]:
+    """Where both have the fault, MPS shows it better: its tasks are told a percentage."""
+    layout = scenario.layout
+    if isinstance(layout, Generated) and layout.kind == "shard" and not layout.keeps_gres:
+        operations = [
+            each.asking({k: v.replace("shard:", "mps:") for k, v in each.request.options.items()})
+            for each in scenario.operations
+        ]
+        gres = layout.gres.replace("shard:", "mps:")
+        yield Scenario(dataclasses.replace(layout, gres=gres), operations)
+
+
 def _on_simpler_layouts(scenario: Scenario) -> Iterator[Scenario]:
     for layout in scenario.layout.simpler():
         yield Scenario(layout, scenario.operations)
@@ -127,3 +150,12 @@ def _untyped(operation: Operation) -> Operation:
     if len(asked) != 1 or not asked[0].type or not operation.request.has("gres"):
         return operation
     return operation.asking({**operation.request.options, "gres": f"gpu:{asked[0].count}"})
+
+
+_PASSES = (
+    _with_fewer_operations,
+    _with_shares_merged,
+    _with_plainer_requests,
+    _on_simpler_layouts,
+    _with_mps_for_shards,
+)

@@ -1,0 +1,205 @@
+"""`atf explore` against its targets, on the Slurm at hand. The targets are for two idle cores.
+
+    python benchmarks/explore.py              # under 3 minutes: the rate, and the seeds that fit
+    python benchmarks/explore.py seeds        # all ten seeds; on 22.05 or 26.05
+    python benchmarks/explore.py soak         # 10 minutes without a false alarm
+    python benchmarks/explore.py shrinkers    # our shrinker beside that of Hypothesis
+
+Exits with 1 if a target is missed.
+"""
+
+import argparse
+import contextlib
+import os
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import hypothesis
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from atf.checks.defects import find
+from atf.cluster.sandbox import Sandbox
+from atf.explore import generate
+from atf.explore.driver import driving
+from atf.explore.findings import Trials, is_clean, play
+from atf.explore.moves import Player
+from atf.explore.search import Search
+from atf.explore.shrink import Scenario, shrink
+from atf.explore.symptoms import Symptom, symptom_of
+from atf.slurm import programs
+
+RATE = 100
+SECONDS_TO_FIND = 60
+MOST_OPERATIONS = 5
+QUICK_SECONDS = 170
+VERSION = programs.provide().version
+WANTED = "shared-gpu-granted-whole" if VERSION < (23, 11) else "share-exceeds-gpu"
+
+
+def cpu_seconds():
+    """Of this process and of all that it has started and seen end, Slurm's daemons included."""
+    return sum(os.times()[:4])
+
+
+def verdict(text, is_met):
+    print(f"{'met   ' if is_met else 'MISSED'}  {text}", flush=True)
+    return is_met
+
+
+def plain_rate(seconds=4):
+    """Operations a second of salloc and scancel alone, a loop per core, with nothing looked at."""
+
+    def loop(_):
+        with Sandbox() as sandbox:
+            count, end = 0, time.monotonic() + seconds
+            while time.monotonic() < end:
+                said = sandbox.slurm.run(["salloc", "--no-shell", "-I", "--gres=mps:1"]).stderr
+                job_id = said.partition("Granted job allocation ")[2].split()[0]
+                count += 1 + sandbox.slurm.run(["scancel", job_id]).ok
+            return count / seconds
+
+    cores = len(os.sched_getaffinity(0))
+    with ThreadPoolExecutor(cores) as pool:
+        return sum(pool.map(loop, range(cores)))
+
+
+def search_for(seconds, seed, workers):
+    """A run as the user has it: the time that shrinking takes counts, its operations do not."""
+    cpu = cpu_seconds()
+    tally = Search().run(generate.rounds(seed, VERSION), seconds, workers)
+    operations = tally.operations.total()
+    cost = (cpu_seconds() - cpu) / operations
+    print(f"        {tally.layouts} layouts, {tally.scenarios} scenarios, {operations} operations")
+    print(f"        {', '.join(f'{n} {verb.value}' for verb, n in tally.operations.most_common())}")
+    print(
+        f"        {1000 * cost:.1f} ms of CPU an operation, or {2 / cost:.0f} a second on 2 cores"
+    )
+    for symptom, finding in tally.findings.items():
+        print(f"        {symptom.name} ({finding.label}), seen {tally.sightings[symptom]} times")
+    for trouble in tally.troubles:
+        print(f"        trouble {trouble}")
+    return tally, operations / seconds
+
+
+def rate(seconds, seed, workers):
+    plain = plain_rate()
+    _, reached = search_for(seconds, seed, workers)
+    beside = f"{reached / plain:.2f} of the {plain:.0f} of a bare loop"
+    return verdict(f"{reached:.0f} operations a second, {beside}; target {RATE}", reached >= RATE)
+
+
+def finds(seed, workers):
+    begun, cpu, found = time.monotonic(), cpu_seconds(), []
+
+    def on_finding(finding):
+        if finding.symptom.name == WANTED and finding.is_confirmed:
+            found.append((time.monotonic() - begun, finding))
+            search.stop()
+
+    search = Search(on_finding)
+    search.run(generate.rounds(seed, VERSION), SECONDS_TO_FIND, workers)
+    if not found:
+        return verdict(f"seed {seed}: no {WANTED} in {cpu_seconds() - cpu:.0f} s of CPU", False)
+    seconds, finding = found[0]
+    size = len(finding.timeline)
+    return verdict(
+        f"seed {seed}: {WANTED} after {seconds:.0f} s and {cpu_seconds() - cpu:.0f} s of CPU, "
+        f"in {size} operations: {finding.violations[-1]}",
+        seconds <= SECONDS_TO_FIND and size <= MOST_OPERATIONS,
+    )
+
+
+def soak(seconds, seed, workers):
+    tally, reached = search_for(seconds, seed, workers)
+    alarms = [f for f in tally.findings.values() if not (f.is_confirmed and f.symptom.defect)]
+    text = (
+        f"{len(alarms)} unexplained findings in {seconds} s, at {reached:.0f} operations a second"
+    )
+    return verdict(text, not alarms and not tally.troubles)
+
+
+def shrinkers(seed, limit=120):
+    """Both start from the first failure that Hypothesis finds, and both use sandboxes again."""
+    symptom = Symptom(WANTED, find(WANTED))
+    family = generate.Family(is_typed=False, kind="mps", is_uneven=VERSION >= (23, 11))
+    failures, current, trials = [], {}, 0
+    cleanup = contextlib.ExitStack()
+
+    @hypothesis.seed(seed)
+    @hypothesis.settings(
+        database=None,
+        deadline=None,
+        phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
+        report_multiple_bugs=False,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(generate.details(), generate.sequences())
+    def holds(details, moves):
+        nonlocal trials
+        if failures and time.monotonic() - failures[0][0] > limit:
+            raise KeyboardInterrupt
+        trials += bool(failures)
+        layout = details.of_family(family, VERSION)
+        if layout not in current or not is_clean(current[layout]):
+            cleanup.close()
+            current.clear()
+            current[layout] = cleanup.enter_context(driving(layout.shape()))
+        events = play(current[layout], map(Player(current[layout]).operation, moves))
+        if events[-1].violations and symptom_of(events[-1], VERSION) == symptom:
+            scenario = Scenario(layout, [event.operation for event in events])
+            failures.append((time.monotonic(), cpu_seconds(), scenario))
+            raise AssertionError
+
+    with tempfile.TemporaryDirectory() as home, cleanup:
+        hypothesis.configuration.set_hypothesis_home_dir(home)
+        with contextlib.suppress(AssertionError, KeyboardInterrupt):
+            holds()
+    begun, cpu, first = failures[0]
+    print(f"from {len(first.operations)} operations on {first.layout}")
+    show("Hypothesis", trials, time.monotonic() - begun, cpu_seconds() - cpu, failures[-1][2])
+
+    begun, cpu, ours = time.monotonic(), cpu_seconds(), []
+    with contextlib.closing(Trials(symptom, lambda: True, reuses=True)) as trial:
+        smallest = shrink(first, lambda scenario: ours.append(scenario) or trial(scenario))
+    show("ours", len(ours), time.monotonic() - begun, cpu_seconds() - cpu, smallest)
+    return True
+
+
+def show(name, trials, seconds, cpu, scenario):
+    result = f"{len(scenario.operations)} operations on {scenario.layout}"
+    print(
+        f"{name:10} {trials:4} trials, {seconds:3.0f} s, {cpu:3.0f} s of CPU: {result}", flush=True
+    )
+
+
+def quick(seed, workers):
+    end = time.monotonic() + QUICK_SECONDS - SECONDS_TO_FIND
+    results = [rate(60, seed, workers)]
+    seeds = (each for each in range(seed, seed + 10) if time.monotonic() < end)
+    return all(results + [finds(each, workers) for each in seeds])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("mode", nargs="?", choices=["seeds", "soak", "shrinkers"])
+    parser.add_argument("--seed", type=int, default=0, help="the first seed")
+    parser.add_argument("--workers", type=int, help="fewer leave room for others on the machine")
+    given = parser.parse_args()
+    print(f"Slurm {VERSION}, {len(os.sched_getaffinity(0))} cores, load {os.getloadavg()[0]:.1f}")
+    match given.mode:
+        case "seeds":
+            results = [finds(seed, given.workers) for seed in range(given.seed, given.seed + 10)]
+            return all(results)
+        case "soak":
+            return soak(600, given.seed, given.workers)
+        case "shrinkers":
+            return shrinkers(given.seed)
+    return quick(given.seed, given.workers)
+
+
+if __name__ == "__main__":
+    sys.exit(0 if main() else 1)
