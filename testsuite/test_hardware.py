@@ -56,6 +56,15 @@ def rate_of_a_whole_gpu(cluster, node):
     return rate / fraction_of_gpu(inside)
 
 
+def require_sight_of(pid, usage):
+    """A list of processes that lacks one that is known to be there proves nothing."""
+    if pid not in (process.pid for process in usage.processes):
+        raise CouldNotCheck(
+            f"NVML does not list the job's own process {pid} on its GPU, but {usage.processes}; "
+            "jobs in a PID namespace of their own cannot be checked"
+        )
+
+
 def test_job_computes_on_exactly_its_gpus(cluster, node, gpus):
     """CUDA shows a job the cards that it was given, by UUID, and each multiplies correctly."""
     inside = start(cluster, node, gpus)
@@ -73,73 +82,16 @@ def test_concurrent_jobs_compute_on_different_gpus(cluster, node):
     assert len({uuid for (uuid,) in seen}) == len(jobs)
 
 
-@needs(mps=True)
-@pytest.mark.parametrize("percent", [100, 50, 25, 10])
-def test_mps_job_is_held_to_its_share(cluster, node, percent):
-    """An MPS job is a client of the daemon, with its share of its GPU's multiprocessors."""
-    inside = start(cluster, node, mps(node, percent))
+def test_no_outsider_uses_an_allocated_gpu(cluster, node, gpus):
+    """The only process on a job's GPUs is the job's own."""
+    inside = start(cluster, node, gpus)
+    cards = inside.allocated()
+    pid = inside.leave_running().pid
 
-    client = inside.as_mps_client()
-    granted = max(1, math.floor(round(100 * fraction_of_gpu(inside), 6)))
-    assert client.multiprocessors == pytest.approx(client.whole * granted / 100, abs=PAIR)
-    assert inside.computes_on() == inside.allocated()
-
-
-@needs(mps=True, jobs=2)
-def test_two_halves_compute_at_once_at_half_the_rate(cluster, node):
-    """Two jobs of half a GPU compute at the same time, each at about half of its whole rate."""
-    whole = rate_of_a_whole_gpu(cluster, node)
-    first, second = neighbours(cluster, node, 50, 50)
-
-    with first.computing() as one, second.computing() as other:
-        seen = [rate / whole for rate in rates(one, other)]
-
-    assert seen == pytest.approx([fraction_of_gpu(first), fraction_of_gpu(second)], rel=0.25)
-
-
-@needs(mps=True, jobs=2)
-def test_small_share_keeps_its_rate_beside_a_busy_neighbour(cluster, node):
-    """A job of a tenth of a GPU keeps its rate while another loads all the rest."""
-    whole = rate_of_a_whole_gpu(cluster, node)
-    small, large = neighbours(cluster, node, 10, 90)
-    client = small.as_mps_client()
-
-    with small.computing() as load:
-        (alone,) = rates(load)
-        with large.computing() as neighbour:
-            beside, neighbours_rate = rates(load, neighbour)
-
-    # Alone it may enjoy higher clocks than a fully loaded card can keep up.
-    due = min(alone, whole * client.multiprocessors / client.whole)
-    assert neighbours_rate > beside
-    assert beside >= 0.75 * due
-
-
-@needs(mps=True, alone=True)
-def test_memory_cap_holds(cluster, node):
-    """Where the site caps an MPS job's memory, the job gets some, and no more than the cap."""
-    (inside,) = neighbours(cluster, node, 25)
-
-    granted, cap = inside.memory_under_cap()
-    assert 0 < granted <= cap
-
-
-@needs(
-    shard=True,
-    jobs=2,
-    having={
-        "two shards on a GPU": lambda node: node.shares_per_gpu("shard") >= 2,
-        "shards packed onto one GPU (no LL_SHARED_GRES)": (
-            lambda node: not node.has_setting("SelectTypeParameters", "LL_SHARED_GRES")
-        ),
-    },
-)
-def test_shards_land_on_the_same_gpu(cluster, node):
-    """Two shard jobs compute on one and the same card, the one that each was given."""
-    first, second = (start(cluster, node, "shard:1") for _ in range(2))
-
-    assert first.computes_on() == first.allocated()
-    assert second.computes_on() == second.allocated() == first.allocated()
+    usage = inside.usage(cards)
+    require_sight_of(pid, usage)
+    outsiders = [process for process in usage.processes if process.pid != pid]
+    assert outsiders == []
 
 
 @needs(alone=True)
@@ -174,22 +126,70 @@ def test_nothing_of_a_job_stays_on_the_card(cluster, node, kind, ending):
         raise CouldNotCheck("the next job came so late that the load had ended by itself")
 
 
-def test_no_outsider_uses_an_allocated_gpu(cluster, node, gpus):
-    """The only process on a job's GPUs is the job's own."""
-    inside = start(cluster, node, gpus)
-    cards = inside.allocated()
-    pid = inside.leave_running().pid
+@needs(mps=True)
+@pytest.mark.parametrize("percent", [100, 50, 25, 10])
+def test_mps_job_is_held_to_its_share(cluster, node, percent):
+    """An MPS job is a client of the daemon, with its share of its GPU's multiprocessors."""
+    inside = start(cluster, node, mps(node, percent))
 
-    usage = inside.usage(cards)
-    require_sight_of(pid, usage)
-    outsiders = [process for process in usage.processes if process.pid != pid]
-    assert outsiders == []
+    seen, whole = inside.multiprocessors()
+    granted = max(1, math.floor(round(100 * fraction_of_gpu(inside), 6)))
+    assert seen == pytest.approx(whole * granted / 100, abs=PAIR)
+    assert inside.computes_on() == inside.allocated()
 
 
-def require_sight_of(pid, usage):
-    """A list of processes that lacks one that is known to be there proves nothing."""
-    if pid not in (process.pid for process in usage.processes):
-        raise CouldNotCheck(
-            f"NVML does not list the job's own process {pid} on its GPU, but {usage.processes}; "
-            "jobs in a PID namespace of their own cannot be checked"
-        )
+@needs(mps=True, jobs=2)
+def test_two_halves_compute_at_once_at_half_the_rate(cluster, node):
+    """Two jobs of half a GPU compute at the same time, each at about half of its whole rate."""
+    whole = rate_of_a_whole_gpu(cluster, node)
+    first, second = neighbours(cluster, node, 50, 50)
+
+    with first.computing() as one, second.computing() as other:
+        seen = [rate / whole for rate in rates(one, other)]
+
+    assert seen == pytest.approx([fraction_of_gpu(first), fraction_of_gpu(second)], rel=0.25)
+
+
+@needs(mps=True, jobs=2)
+def test_small_share_keeps_its_rate_beside_a_busy_neighbour(cluster, node):
+    """A job of a tenth of a GPU keeps its rate while another loads all the rest."""
+    whole = rate_of_a_whole_gpu(cluster, node)
+    small, large = neighbours(cluster, node, 10, 90)
+    own, of_all = small.multiprocessors()
+
+    with small.computing() as load:
+        (alone,) = rates(load)
+        with large.computing() as neighbour:
+            beside, neighbours_rate = rates(load, neighbour)
+
+    # Alone it may enjoy higher clocks than a fully loaded card can keep up.
+    due = min(alone, whole * own / of_all)
+    assert neighbours_rate > beside
+    assert beside >= 0.75 * due
+
+
+@needs(mps=True, alone=True)
+def test_memory_cap_holds(cluster, node):
+    """Where the site caps an MPS job's memory, the job gets some, and no more than the cap."""
+    (inside,) = neighbours(cluster, node, 25)
+
+    granted, cap = inside.memory_under_cap()
+    assert 0 < granted <= cap
+
+
+@needs(
+    shard=True,
+    jobs=2,
+    having={
+        "two shards on a GPU": lambda node: node.shares_per_gpu("shard") >= 2,
+        "shards packed onto one GPU (no LL_SHARED_GRES)": (
+            lambda node: not node.has_setting("SelectTypeParameters", "LL_SHARED_GRES")
+        ),
+    },
+)
+def test_shards_land_on_the_same_gpu(cluster, node):
+    """Two shard jobs compute on one and the same card, the one that each was given."""
+    first, second = (start(cluster, node, "shard:1") for _ in range(2))
+
+    assert first.computes_on() == first.allocated()
+    assert second.computes_on() == second.allocated() == first.allocated()

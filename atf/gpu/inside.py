@@ -29,11 +29,11 @@ _CANNOT_EXECUTE = (126, 127)
 
 @dataclass(frozen=True)
 class Client:
-    """`multiprocessors` is what the job may use of the `whole` GPU's."""
+    """`multiprocessors` is how many the job may use."""
 
     is_mps_client: bool
     multiprocessors: int
-    whole: int
+    uuid: str
     pipes: str
 
 
@@ -85,11 +85,16 @@ class Inside:
             raise Wrong(
                 f"{self} is no MPS client: it reaches no daemon in {client.pipes}, so nothing "
                 f"enforces its {self.job.percentage} percent, and it can use "
-                f"{client.multiprocessors} of {client.whole} multiprocessors. Slurm does not start "
-                "nvidia-cuda-mps-control: the Prolog must, and jobs need the same "
-                "CUDA_MPS_PIPE_DIRECTORY as the daemon."
+                f"{client.multiprocessors} of {self._whole(client)} multiprocessors. "
+                "Slurm does not start nvidia-cuda-mps-control: the Prolog must, "
+                "and jobs need the same CUDA_MPS_PIPE_DIRECTORY as the daemon."
             )
         return client
+
+    def multiprocessors(self) -> tuple[int, int]:
+        """How many an MPS job may use, and how many its GPU has."""
+        client = self.as_mps_client()
+        return client.multiprocessors, self._whole(client)
 
     def memory_under_cap(self) -> tuple[int, int]:
         """The bytes that the job gets when it tries to pass its cap, and that cap."""
@@ -126,6 +131,9 @@ class Inside:
         load = Running(self, self.job.task.spawn(["sh", "-c", '"$@" & wait $!', "sh", *hold]))
         load.status_after(0)
         return load
+
+    def _whole(self, client: Client) -> int:
+        return int(self._ask("whole", client.uuid)[client.uuid])
 
     def _ask(self, verb: str, *arguments: str) -> Any:
         result = self.job.task.run(probe.command(verb, *arguments))

@@ -7,11 +7,10 @@ from __future__ import annotations
 
 import json
 import os
-import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -46,20 +45,14 @@ def answer(stdout: str, stderr: str, where: str) -> Any:
     return report["answer"]
 
 
-def whole_devices(environment: Mapping[str, str]) -> dict[str, int]:
-    """The multiprocessors of each visible GPU, by UUID, as a process outside MPS counts them."""
-    done = subprocess.run(
-        command("multiprocessors"),
-        env={**environment, mps.PIPES: NO_DAEMON},
-        capture_output=True,
-        text=True,
-        timeout=60,
-    )
-    counts: dict[str, int] = answer(done.stdout, done.stderr, "on this machine")
-    return counts
+def _whole(*uuids: str) -> dict[str, int]:
+    """The multiprocessors of these GPUs, or of all visible ones, as counted outside MPS.
 
-
-def _multiprocessors() -> dict[str, int]:
+    A client of 100 percent would not do: the daemon's own ceiling cuts that down too.
+    """
+    os.environ[mps.PIPES] = NO_DAEMON
+    if uuids:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(uuids)
     return {device.uuid: device.multiprocessors for device in driver.visible_devices()}
 
 
@@ -77,12 +70,10 @@ def _client() -> dict[str, object]:
         is_client, multiprocessors = device.is_mps_client, device.multiprocessors
         if is_client is None:
             is_client = any(os.getpid() in card.mps_clients() for card in nvml.cards())
-    # Not from a client of 100 percent: the daemon's own ceiling would cut that down too.
-    whole = whole_devices({**os.environ, "CUDA_VISIBLE_DEVICES": device.uuid})
     return {
         "is_mps_client": is_client,
         "multiprocessors": multiprocessors,
-        "whole": whole[device.uuid],
+        "uuid": device.uuid,
         "pipes": str(mps.pipes_in_use()),
     }
 
@@ -162,7 +153,7 @@ _VERBS: dict[str, Callable[..., object]] = {
     "client": _client,
     "compute": _compute,
     "hold": _hold,
-    "multiprocessors": _multiprocessors,
+    "whole": _whole,
 }
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import os
+import subprocess
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -54,7 +54,8 @@ def real_shape(sharing: str | None) -> Iterator[Shape]:
 @functools.cache
 def _visible() -> Collection[str]:
     """Asked of another process, so that this one becomes nobody's MPS client."""
-    return probe.whole_devices(os.environ).keys()
+    done = subprocess.run(probe.command("whole"), capture_output=True, text=True, timeout=60)
+    return set(probe.answer(done.stdout, done.stderr, "on this machine"))
 
 
 def _node(cards: Sequence[Card], sharing: str | None) -> NodeShape:

@@ -16,7 +16,7 @@ def run_suite(machine, selection, *options):
     """What became of each test, and its message."""
     report = machine.folder / "junit.xml"
     command = [sys.executable, "-m", "pytest", str(SUITE), "--atf-cluster=sandbox", "-k", selection]
-    output = machine.spawn(*command, f"--junit-xml={report}", *options).communicate()
+    output = machine.spawn(*command, f"--junit-xml={report}", "--tb=line", *options).communicate()
     assert report.exists(), output
     return {
         case.get("name"): "".join(
@@ -40,7 +40,7 @@ def test_faults_that_no_variable_shows_are_caught(machine):
     intruder = machine.occupy(1)
     machine.set(mps_unreachable=True, misnumbered=True)
     selection = "(exactly and one) or (its_share and 50) or (outsider and not one)"
-    wrong_card, no_daemon, outsider = run_suite(machine, selection, "--atf-real-gpus").values()
+    wrong_card, outsider, no_daemon = run_suite(machine, selection, "--atf-real-gpus").values()
     assert re.match(r"failure: .*assert \['GPU-11.*'\] == \['GPU-00", wrong_card)
     assert re.match(r"failure: .*is no MPS client: .* 50 percent.* 132 of 132", no_daemon)
     assert re.match(rf"failure: .*pid={intruder.pid},", outsider, re.DOTALL)
@@ -50,5 +50,5 @@ def test_without_a_driver_the_tests_skip_unless_real_gpus_were_asked_for(machine
     machine.set(no_driver=True)
     (skipped,) = set(run_suite(machine, "test").values())
     assert skipped.startswith("skipped: no NVIDIA driver")
-    (failed,) = set(run_suite(machine, "test", "--atf-real-gpus").values())
+    (failed,) = set(run_suite(machine, "shards", "--atf-real-gpus").values())
     assert re.match("error: .*no NVIDIA driver", failed)

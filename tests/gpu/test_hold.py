@@ -22,15 +22,17 @@ def held(machine, options):
 
 
 def test_by_default_holds_95_percent_less_2_gib_of_every_gpu_side_by_side(machine):
-    statuses = machine.json("hold --duration 0.1")
-    wanted = int(0.95 * TOTAL) - 2 * GIB
-    assert [(s["gpu"], s["state"], s["memory_held"], s["verified"] > 0) for s in statuses] == [
-        (0, "held", wanted, False),
-        (1, "held", wanted, False),
-        (0, "released", 0, True),
-        (1, "released", 0, True),
-    ]
-    assert machine.contexts() == []
+    process = machine.start("hold --interval 0.05 --json")
+    first = machine.until(process, lambda status: status["gpu"] == 0 and status["verified"])
+    second = machine.until(process, lambda status: status["gpu"] == 1 and status["verified"])
+    assert first["memory_held"] == second["memory_held"] == int(0.95 * TOTAL) - 2 * GIB
+    assert machine.contexts() == [f"{process.pid}-0", f"{process.pid}-1"]
+
+
+def test_the_duration_releases_everything(machine):
+    last = machine.json("hold --duration 0.1")[-1]
+    assert (last["state"], last["memory_held"], machine.contexts()) == ("released", 0, [])
+    assert last["elapsed"] >= 0.1
 
 
 def test_fill_takes_chunks_down_to_the_margin(machine):
@@ -62,14 +64,18 @@ def test_duty_cycle():
 
 def test_nothing_is_computed_while_sleeping(machine):
     process = machine.start("hold --gpus 0 --compute 0.2 --sleep 600 --interval 0.1 --json")
-    asleep = machine.until(process, lambda status: status["elapsed"] >= 0.4)
+    asleep = machine.until(
+        process, lambda status: status["state"] == "sleeping" and not status["tflops"]
+    )
     later = machine.until(process, lambda status: True)
     assert asleep["verified"] > 0
     assert (later["state"], later["verified"]) == ("sleeping", asleep["verified"])
 
 
 def test_pulse_is_at_most_one_product_every_tenth_of_a_second(machine):
-    assert 1 < machine.json("hold --gpus 0 --pulse --duration 0.45")[-1]["verified"] <= 5
+    process = machine.start("hold --gpus 0 --pulse --interval 0.02 --json")
+    status = machine.until(process, lambda status: status["verified"] >= 4)
+    assert status["elapsed"] >= 0.1 * (status["verified"] - 1)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
