@@ -187,15 +187,35 @@ def test_enforce_binding_gives_cpus_of_the_devices_socket(launch, cluster, node)
         assert sockets_of(job.allocation, node) == socket_of_gpus(job, node)
 
 
+@needs(
+    shape=TWO_SOCKETS,
+    alone=True,
+    having={
+        **on_two_sockets(each=1),
+        "cores as the unit, 2 to a socket": lambda node: node.max_jobs == node.cores >= 4,
+        "no default for CPUs per GPU": lambda node: (
+            "DefCpuPerGPU" not in node.config.get("jobdefaults", "")
+        ),
+    },
+)
+def test_enforce_binding_adds_no_cpus(cluster, node, known_defect):
+    """enforce-binding narrows the choice of CPUs. A job that asks for one still gets one core."""
+    cpus = len(
+        cluster.salloc(gres="gpu:1", gres_flags="enforce-binding", node=node).allocation.cpus
+    )
+
+    known_defect("enforce-binding-takes-whole-socket", shows=cpus == node.cpus // 2)
+    assert cpus <= node.threads
+
+
 @pytest.fixture
 def free_gpu_has_no_free_cpu(cluster, node):
     """The job that has all CPUs of the one socket that still has a free GPU."""
-    options = {"gres_flags": "enforce-binding", "node": node}
+    options = {"gres_flags": "enforce-binding", "node": node, "ntasks": 1}
     hog = cluster.salloc(gres="gpu:1", cpus=node.cpus // 2, **options)
     (socket,) = socket_of_gpus(hog, node)
-    # One by one: a job of several GPUs may be given more CPUs than it asks for.
     for _ in gpus_by_socket(node)[1 - socket]:
-        cluster.salloc(gres="gpu:1", **options).started()
+        cluster.salloc(gres="gpu:1", cpus=1, **options).started()
     return hog
 
 

@@ -120,6 +120,14 @@ _DEFECTS = (
         workaround="Jobs can ask with --cpus-per-task instead.",
     ),
     Defect(
+        "enforce-binding-takes-whole-socket",
+        "With enforce-binding and no CPU count, a job is given every CPU of its GPU's socket.",
+        seen_on=("24.11.5", "26.05.5"),
+        since="23.02.0",
+        traits=(Trait.CORES,),
+        workaround="Jobs can give --ntasks and --cpus-per-task.",
+    ),
+    Defect(
         "share-exceeds-gpu",
         "Where untyped GPUs have different share counts, a request lands on one that is too small.",
         seen_on=_ALL,

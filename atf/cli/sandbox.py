@@ -7,13 +7,16 @@ import os
 import signal
 import subprocess
 import sys
+from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 import click
 from click.core import ParameterSource
 
 from atf.cluster.sandbox import Sandbox
 from atf.cluster.shape import MAX_NODES, NodeShape, Shape
+from atf.cluster.twin import twin_of
 from atf.errors import AtfError
 from atf.slurm import queries
 
@@ -24,6 +27,17 @@ from atf.slurm import queries
 )
 @click.option("--gres", default=NodeShape.gres, help="Each node's GRES, with stand-in GPUs.")
 @click.option("--cpus", type=click.IntRange(1, 4096), default=NodeShape.cpus, help="Per node.")
+@click.option("--sockets", type=click.IntRange(1), default=NodeShape.sockets, help="Per node.")
+@click.option("--threads", type=click.IntRange(1), default=NodeShape.threads, help="Per core.")
+@click.option(
+    "--gres-conf",
+    metavar="LINE",
+    multiple=True,
+    help="A line of gres.conf (repeatable). Files under {dev}/ are stand-in devices.",
+)
+@click.option(
+    "--set", "settings", metavar="KEY=VALUE", multiple=True, help="For slurm.conf (repeatable)."
+)
 @click.option(
     "--like",
     "--atf-like",
@@ -31,12 +45,12 @@ from atf.slurm import queries
     help="Build a twin of the site whose slurm.conf and gres.conf are in this folder.",
 )
 @click.argument("argv", metavar="[-- COMMAND...]", nargs=-1, type=click.UNPROCESSED)
-def command(nodes: int, gres: str, cpus: int, like: Path | None, argv: tuple[str, ...]) -> None:
+def command(like: Path | None, argv: tuple[str, ...], **options: Any) -> None:
     """Run a command, or a shell, against a fresh private Slurm.
 
     The sandbox and all of its jobs end when the command does. The exit status is the command's.
     """
-    shape = _twin(like) if like else Shape((NodeShape(count=nodes, gres=gres, cpus=cpus),))
+    shape = _twin(like, options) if like else _shape(**options)
     with Sandbox(shape) as sandbox:
         for node in sandbox.inventory.nodes.values():
             if node.record.trouble:
@@ -55,13 +69,21 @@ def command(nodes: int, gres: str, cpus: int, like: Path | None, argv: tuple[str
     sys.exit(status)
 
 
-def _twin(folder: Path) -> Shape:
-    from atf.cluster.twin import twin_of
+def _shape(nodes: int, gres_conf: tuple[str, ...], settings: tuple[str, ...], **node: Any) -> Shape:
+    for setting in settings:
+        if "=" not in setting:
+            raise click.UsageError(f"--set takes KEY=VALUE, not {setting!r}")
+    pairs = dict(setting.split("=", 1) for setting in settings)
+    return Shape((NodeShape(count=nodes, gres_conf=gres_conf or None, **node),), pairs)
 
-    source = click.get_current_context().get_parameter_source
-    for name in ("nodes", "gres", "cpus"):
-        if source(name) is not ParameterSource.DEFAULT:
-            raise click.UsageError(f"--like takes the nodes from the site's files: drop --{name}")
+
+def _twin(folder: Path, others: Collection[str]) -> Shape:
+    context = click.get_current_context()
+    for option in context.command.params:
+        if option.name in others and (
+            context.get_parameter_source(option.name or "") is not ParameterSource.DEFAULT
+        ):
+            raise click.UsageError(f"--like takes all from the site's files: drop {option.opts[0]}")
     shape, left_out = twin_of(folder)
     for line in left_out:
         click.echo(f"atf: left out of the twin: {line}", err=True)
