@@ -16,7 +16,7 @@ from click.core import ParameterSource
 
 from atf.cluster.sandbox import Sandbox
 from atf.cluster.shape import MAX_NODES, NodeShape, Shape
-from atf.cluster.twin import twin_of
+from atf.cluster.twin import require_accepted, twin_of
 from atf.errors import AtfError
 from atf.slurm import queries
 
@@ -52,6 +52,8 @@ def command(like: Path | None, argv: tuple[str, ...], **options: Any) -> None:
     """
     shape = _twin(like, options) if like else _shape(**options)
     with Sandbox(shape) as sandbox:
+        if like:
+            require_accepted(sandbox.slurm)
         for node in sandbox.inventory.nodes.values():
             if node.record.trouble:
                 click.echo(f"atf: {node.record.trouble}", err=True)
