@@ -14,8 +14,14 @@ PREFIX = "defect:"
 
 
 def check(site: SiteConf, version: Version) -> Iterator[Finding]:
-    # Those without traits have rules of their own, which name the very line.
-    defects = [each for each in DEFECTS.values() if each.traits and each.affects(version)]
+    # Most of those without traits have findings of their own, which name the very line.
+    splits = "multiple_sharing_gres_pj" in site.slurm.value("SelectTypeParameters").lower()
+    by_setting = {"split-share-over-100-percent": (Trait.MPS, Trait.SEVERAL_GPUS)} if splits else {}
+    defects = [
+        (defect, needed)
+        for defect in DEFECTS.values()
+        if defect.affects(version) and (needed := defect.traits or by_setting.get(defect.id))
+    ]
     # A partition may choose its own.
     records = (site.slurm, *site.slurm.partitions)
     by_socket = any("cr_socket" in each.value("SelectTypeParameters").lower() for each in records)
@@ -23,9 +29,9 @@ def check(site: SiteConf, version: Version) -> Iterator[Finding]:
         if not group.promised("gpu"):
             continue
         has = traits(group, by_socket=by_socket)
-        for defect in defects:
+        for defect, needed in defects:
             # Better a warning too many, where the files cannot tell.
-            if all(has.get(trait, True) for trait in defect.traits or ()):
+            if all(has.get(trait, True) for trait in needed):
                 cause = f"Slurm {version} has a known defect. {defect.description}"
                 yield Finding(
                     PREFIX + defect.id, "warning", cause, defect.way_out, None, group.names

@@ -105,7 +105,8 @@ class NodeLine(Record):
         cores, threads = number["corespersocket"] or 1, number["threadspercore"] or 1
         cpus = number["cpus"] or number["procs"]
         sockets = number["socketsperboard"] * boards or number["sockets"]
-        sockets = sockets or max(boards, cpus // (cores * threads))
+        implied, remainder = divmod(cpus, cores * threads)
+        sockets = sockets or max(boards, 0 if remainder else implied)
         if cpus not in (sockets, sockets * cores):
             cpus = sockets * cores * threads
         return Topology(sockets, cores, threads, cpus)

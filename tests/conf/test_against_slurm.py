@@ -5,7 +5,7 @@ import re
 import subprocess
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from atf.cluster.polling import happens
@@ -21,7 +21,8 @@ SERIAL = itertools.count()
 
 
 def examples(number):
-    return settings(max_examples=number, deadline=None)
+    # Shrinking would start Slurm hundreds of times, and end in a time-out instead of a message.
+    return settings(max_examples=number, deadline=None, phases=[Phase.reuse, Phase.generate])
 
 
 @pytest.fixture(scope="module")

@@ -5,6 +5,8 @@ from hypothesis import strategies as st
 from atf.errors import BadInput
 from atf.slurm.hostlist import MAX_NAMES, compress, expand
 
+NUMBERS = ["", "0", "1", "8", "9", "10", "08", "09", "010", "99", "100"]
+
 
 @pytest.mark.parametrize(
     ("text", "names"),
@@ -41,7 +43,7 @@ def test_past_the_limit_is_refused(text):
         expand(text)
 
 
-@given(st.lists(st.from_regex(r"(a|b1x)(0?[0189]{1,2})?", fullmatch=True)))
+@given(st.lists(st.builds(str.__add__, st.sampled_from(["a", "b1x"]), st.sampled_from(NUMBERS))))
 def test_compress_loses_nothing(names):
     assert expand(compress(names)) == names
 

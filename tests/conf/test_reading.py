@@ -35,6 +35,12 @@ def test_a_nodes_own_autodetect_wins(file):
     assert (conf.autodetect_for("a"), conf.autodetect_for("b").method) == (None, "nvml")
 
 
+@pytest.mark.parametrize(("cpus", "sockets"), [(9, 3), (8, 1)])
+def test_cpus_imply_sockets_only_if_they_divide(file, cpus, sockets):
+    (node,) = SlurmConf.read(file(f"NodeName=n CPUs={cpus} CoresPerSocket=3")).nodes
+    assert (node.topology.sockets, node.topology.cpus) == (sockets, 3 * sockets)
+
+
 def test_comments_may_be_in_any_encoding_and_a_hash_can_be_escaped(file):
     conf = SlurmConf.read(file(b"# Zust\xe4ndig \\\nA=x\\#y # \xff\r\n"))
     assert conf.value("a") == "x#y"

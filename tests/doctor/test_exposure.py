@@ -43,6 +43,12 @@ def test_a_partitions_own_setting_exposes_too(write):
     assert "step-loses-gpu-of-other-socket" in warnings(folder, "24.11.5")
 
 
+@pytest.mark.parametrize(("more", "exposed"), [(",MULTIPLE_SHARING_GRES_PJ", True), ("", False)])
+def test_so_does_a_setting_of_the_cluster(write, more, exposed):
+    folder = write("Gres=gpu:2,mps:200", GPUS, more=f"SelectTypeParameters=CR_Core{more}")
+    assert ("split-share-over-100-percent" in warnings(folder, "24.11.5")) == exposed
+
+
 def test_every_trait_can_be_told_from_the_files(write):
     (group,) = SiteConf.read(write("Gres=gpu:2", GPUS)).groups
     assert set(exposure.traits(group, by_socket=False)) == set(Trait)

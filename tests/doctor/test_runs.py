@@ -5,7 +5,9 @@ import subprocess
 import sys
 
 import pytest
+from click.testing import CliRunner
 
+from atf.cli import main
 from atf.cluster.sandbox import Sandbox
 from atf.cluster.shape import NodeShape, Shape
 
@@ -67,6 +69,13 @@ def test_one_rejected_shape_fails_the_run_though_another_suits(write, run_pytest
     assert "count reported lower than configured (0 < 1)" in output
     assert f"{folder}/gres.conf:2: error: no-file\n  nodes: old\n" in output
     assert " passed" not in output
+
+
+def test_no_command_is_run_on_a_rejected_twin(write):
+    folder = write("Gres=gpu:2", "Name=gpu Count=2")
+    result = CliRunner().invoke(main, ["sandbox", "--like", str(folder), "--", "true"])
+    assert result.exit_code == 2
+    assert "this Slurm rejects the site's configuration" in result.output
 
 
 @pytest.mark.parametrize(
