@@ -15,8 +15,10 @@ from atf.slurm.version import Version
 
 PAGE = (Path(__file__).parent.parent / "docs/known-defects.md").read_text()
 SECTIONS = dict(re.findall(r"^### (\S+)\n(.*?```)\n(?=\n|\Z)", PAGE, re.S | re.M))
-# Older versions lack the flag, or are documented to behave so.
+# Older versions lack the flag, reconfigure without a restart, or are documented to behave so.
 MEANINGLESS_BEFORE = {
+    "restart-forgets-shared-gpu": (24, 11),
+    "split-share-over-100-percent": (23, 11),
     "flags-hide-device-variables": (23, 2),
     "single-task-binding-ignored": (23, 11),
 }

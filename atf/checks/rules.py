@@ -51,9 +51,10 @@ def shares(hold: Hold) -> dict[int, int]:
     """The shares held, by GPU. Left empty for a step whose split over several GPUs is unknown."""
     if hold.job is None or not hold.allocation.kind:
         return dict(hold.allocation.shares)
-    if not hold.request.names_gres:
+    # A step inherits what its job asked for, and an exclusive job may have been given more.
+    if not hold.request.names_gres and not _takes_all(hold.job):
         return {gpu: count for gpu, count in hold.allocation.shares.items() if gpu in _seen(hold)}
-    asked = hold.request.shares
+    asked = (hold if hold.request.names_gres else hold.job).request.shares
     return {_seen(hold)[0]: asked.count} if asked and len(_seen(hold)) == 1 else {}
 
 

@@ -148,10 +148,16 @@ class Driver:
             case Verb.REQUEUE if job:
                 self._requeue(job, event)
             case Verb.RESTART:
-                self.sandbox.restart_controller()
-                self._wait("the nodes to register", self._console.have_registered, longest=0.2)
-                self._check_kept(list(self.jobs.values()), event)
-                self._check_returned(self._console.nodes(), event)
+                self._restart(event)
+
+    def _restart(self, event: Event) -> None:
+        before = self._console.nodes()
+        self.sandbox.restart_controller()
+        self._wait("the nodes to register", self._console.have_registered, longest=0.2)
+        after = self._console.nodes()
+        self._check_kept(list(self.jobs.values()), event)
+        self._check_returned(after, event)
+        event.violations += promises.remembered(before, after, self.holds)
 
     def _submit(self, operation: Operation, event: Event) -> None:
         is_batch = operation.verb is Verb.SUBMIT

@@ -39,7 +39,9 @@ def step_fits(
     request = operation.request
     named, count = request.options.get("nodelist"), int(request.options["nodes"])
     holds = [hold for hold in job if named in (None, hold.node.name)]
-    if rivals or job[0].request.has("exclusive") or _spans_unevenly(request, holds):
+    # What a step inherits is its job's request, and `--gpus` may need all of the job's nodes.
+    inherits_a_total = not request.names_gres and job[0].request.per_job and len(job) > 1
+    if rivals or _is_exclusive(job[0]) or inherits_a_total:
         return
     if not _named_types(request) <= _named_types(job[0].request):
         return
@@ -80,6 +82,19 @@ def kept(job: Sequence[Hold], now: Mapping[str, Allocation]) -> Iterator[Violati
         if (before.gpus, before.shares) != (after.gpus, after.shares):
             text = f"{hold} had {_devices(before)}, and now has {_devices(after)}"
             yield Violation("not kept", text, (hold,))
+
+
+def remembered(
+    before: Sequence[NodeRecord], after: Sequence[NodeRecord], holds: Sequence[Hold]
+) -> Iterator[Violation]:
+    """What nodes had in use before a restart of the controller, they have in use after it."""
+    for old, new in zip(before, after, strict=True):
+        jobs = tuple(hold for hold in holds if hold.node.name == old.name and not hold.job)
+        for name in ("gpu", *SHARED):
+            if jobs and total(new.gres_used, name) < total(old.gres_used, name):
+                was, now = (node.fields["GresUsed"] for node in (old, new))
+                text = f"{old.name} has lost {name} that is in use: GresUsed={was} is now {now}"
+                yield Violation("forgotten", text, jobs)
 
 
 def returned(
@@ -135,11 +150,6 @@ def _site_allows(request: Request, node: Node) -> bool:
     by_tres = "cons_tres" in node.config.get("selecttype", "")
     is_plain = not (request.shares or request.has("gpus", "gpus-per-node"))
     return int(request.options.get("cpus-per-task", 1)) <= node.cpus and (by_tres or is_plain)
-
-
-def _spans_unevenly(request: Request, holds: Sequence[Hold]) -> bool:
-    """Whether it is left to Slurm how much of a job's `--gpus` a step is to inherit."""
-    return not request.names_gres and bool(holds[0].request.per_job) and len(holds) > 1
 
 
 def _named_types(request: Request) -> set[str | None]:

@@ -13,7 +13,7 @@ from atf.checks.rules import Violation
 from atf.cluster.node import Node, spread
 from atf.explore.events import Event
 from atf.jobs.history import Hold
-from atf.slurm.gres import percentage
+from atf.slurm.gres import percentage, total
 from atf.slurm.version import Version
 
 
@@ -69,11 +69,7 @@ def symptom_of(event: Event, version: Version) -> Symptom:
 
 
 def _defect_of(case: Case, version: Version) -> Defect | None:
-    shown = (
-        DEFECTS.get(name) or Defect(name, "", (), None, "")
-        for name, sign in SIGNS.items()
-        if case.violation.holds and sign(case)
-    )
+    shown = (DEFECTS[name] for name, sign in SIGNS.items() if case.violation.holds and sign(case))
     return next((defect for defect in shown if defect.affects(version)), None)
 
 
@@ -99,6 +95,36 @@ def _first_sharer_frees_gpu(case: Case) -> bool:
     )
 
 
+def _share_of_gpu_held_whole(case: Case) -> bool:
+    given = case.hold.allocation
+    is_share = case.rule == "whole and shared" and case.is_job and not given.gpus
+    return is_share and all(_is_remote(case.hold, gpu) for gpu in given.shares)
+
+
+def _step_loses_gpu_of_other_socket(case: Case) -> bool:
+    by_socket = "cr_socket" in case.node.config.get("selecttypeparameters", "").lower()
+    return by_socket and _overlap_step_loses_remote_gpu(case)
+
+
+def _overlap_step_loses_remote_gpu(case: Case) -> bool:
+    hold = case.hold
+    if case.rule != "grant" or case.is_job or not hold.request.has("overlap"):
+        return False
+    if hold.request.options.get("gres") == "none":
+        return False
+    held, seen = set(hold.allocation.gpus), set(hold.views[0].devices)
+    asked = total(hold.request.per_node + hold.request.per_job, "gpu") or len(held)
+    lacks = len(held & seen) == len(seen) < asked <= len(held)
+    return lacks and sum(_is_remote(hold, gpu) for gpu in held - seen) >= asked - len(seen)
+
+
+def _is_remote(hold: Hold, gpu: int) -> bool:
+    """Whether the job has none of the cores that gres.conf names for this GPU."""
+    cores = {cpu // hold.node.threads for cpu in hold.allocation.cpus}
+    near = hold.node.gpus[gpu].cores if gpu < len(hold.node.gpus) else ()
+    return bool(near) and cores.isdisjoint(near)
+
+
 def _even_split(node: Node) -> Sequence[int]:
     """What the controller takes the counts of untyped GPUs for. Empty if that is what they are."""
     split = spread(sum(node.shares), len(node.gpus))
@@ -107,26 +133,24 @@ def _even_split(node: Node) -> Sequence[int]:
 
 def _overfilled(case: Case) -> list[int]:
     """The counts of GPUs that are over capacity, though not by the even split."""
-    split = _even_split(case.node)
-    if not (
-        split and case.is_job and case.rule in ("over capacity", "percentage over 100", "variables")
-    ):
+    split, counts, held = _even_split(case.node), case.node.shares, case.hold.allocation.shares
+    if not (split and case.is_job and max(held, default=0) < len(split)):
         return []
-    held = case.hold.allocation.shares
-    counts = case.node.shares
-    over = [gpu for gpu in held if gpu < len(split) and counts[gpu] < case.taken(gpu)]
     if case.rule != "over capacity" and not _percentage_follows_grant(case):
         return []
-    return [counts[gpu] for gpu in over] if all(case.taken(g) <= split[g] for g in over) else []
+    over = [gpu for gpu in held if counts[gpu] < case.taken(gpu)]
+    fits_split = all(case.taken(gpu) <= split[gpu] for gpu in over)
+    return [counts[gpu] for gpu in over if fits_split]
 
 
 def _percentage_follows_grant(case: Case) -> bool:
-    gpu, count = min(case.hold.allocation.shares.items(), default=(0, 0))
-    due = percentage(count, case.node.shares[gpu]) if case.node.shares[gpu] else 0
-    return (
-        all(view.percentage == due for view in case.hold.views)
-        and "percentage" in case.violation.text
-    )
+    """Whether the complaint is of a percentage that only tells what was granted."""
+    held = case.hold.allocation.shares
+    if not held or "percentage" not in case.violation.text:
+        return False
+    capacity = case.node.shares[min(held)]
+    due = percentage(sum(held.values()), capacity) if capacity else 0
+    return all(view.percentage == due for view in case.hold.views)
 
 
 def _share_exceeds_gpu(case: Case) -> bool:
@@ -139,15 +163,15 @@ def _share_on_gpu_without_shares(case: Case) -> bool:
 
 def _share_of_larger_gpu_refused(case: Case) -> bool:
     asked, split = case.hold.request.shares, _even_split(case.node)
-    return bool(
-        case.rule == "refused" and case.is_job and asked and split and asked.count > max(split)
-    )
+    is_beyond_split = asked is not None and bool(split) and asked.count > max(split)
+    return case.rule == "refused" and case.is_job and is_beyond_split
 
 
 def _exclusive_share_never_starts(case: Case) -> bool:
     request = case.hold.request
     is_exclusive = request.has("exclusive") or case.node.is_given_whole
-    return case.rule == "refused" and case.is_job and is_exclusive and bool(request.shares)
+    is_exposed = is_exclusive and request.shares is not None and len(case.node.gpus) > 1
+    return case.rule == "refused" and case.is_job and is_exposed
 
 
 def _split_share_over_100_percent(case: Case) -> bool:
@@ -156,24 +180,30 @@ def _split_share_over_100_percent(case: Case) -> bool:
     return case.rule == "percentage over 100" and is_split and is_allowed
 
 
-def _step_loses_gpu_of_other_socket(case: Case) -> bool:
-    hold = case.hold
-    if case.rule != "grant" or case.is_job or not hold.allocation.gpus:
-        return False
-    cores = {case.node.gpus[gpu].cores for gpu in hold.allocation.gpus}
-    seen = set(hold.views[0].devices)
-    return (
-        len(cores) > 1 and not hold.request.names_gres and set() < seen < set(hold.allocation.gpus)
-    )
+def _restart_forgets_shared_gpu(case: Case) -> bool:
+    node = case.node
+    is_plain = not (node.gpu_types or any(gpu.cores for gpu in node.gpus))
+    return case.rule == "forgotten" and f"lost {node.sharing} " in case.violation.text and is_plain
+
+
+def _one_node_job_short_of_gpus(case: Case) -> bool:
+    hold, node = case.hold, case.node
+    is_on_one_node = case.is_job and hold.request.options.get("nodes") == "1"
+    has_all = len(hold.allocation.gpus) == len(node.gpus) < total(hold.request.per_job, "gpu")
+    return case.rule == "grant" and is_on_one_node and has_all and not node.gpu_types
 
 
 SIGNS: dict[str, Callable[[Case], bool]] = {
     "shared-gpu-granted-whole": _shared_gpu_granted_whole,
     "first-sharer-frees-gpu": _first_sharer_frees_gpu,
+    "share-of-gpu-held-whole": _share_of_gpu_held_whole,
+    "restart-forgets-shared-gpu": _restart_forgets_shared_gpu,
+    "one-node-job-short-of-gpus": _one_node_job_short_of_gpus,
     "share-exceeds-gpu": _share_exceeds_gpu,
     "share-on-gpu-without-shares": _share_on_gpu_without_shares,
     "share-of-larger-gpu-refused": _share_of_larger_gpu_refused,
     "exclusive-share-never-starts": _exclusive_share_never_starts,
     "split-share-over-100-percent": _split_share_over_100_percent,
     "step-loses-gpu-of-other-socket": _step_loses_gpu_of_other_socket,
+    "overlap-step-loses-remote-gpu": _overlap_step_loses_remote_gpu,
 }

@@ -1,0 +1,180 @@
+"""Orders of events and requests in which `atf explore` caught a released Slurm out."""
+
+import time
+
+import pytest
+
+from atf import needs
+
+from .support import (
+    EVERY_GPU_SHARED,
+    NO_SUCH_NODE,
+    ONE_GPU_PER_REQUEST,
+    all_gpus,
+    case,
+    due,
+    gpus_by_socket,
+    is_refused,
+    sandbox_of,
+    seen,
+)
+
+
+def wait_until_registered(cluster, node):
+    """A job launched before its node has reported to a new controller may hang for a minute."""
+    deadline = time.monotonic() + 60
+    while "SlurmdStartTime=None" in cluster.slurm.query("scontrol", "show", "node", node.name):
+        assert time.monotonic() < deadline, f"{node} did not register after the restart"
+        time.sleep(0.2)
+
+
+@pytest.mark.parametrize(
+    "exposed",
+    [
+        case(False, id="typed", shape=sandbox_of("gpu:a:1,shard:4")),
+        case(True, id="untyped", shape=sandbox_of("gpu:1,shard:4")),
+    ],
+)
+@needs(shard=True, jobs=2, sandbox="it restarts the controller")
+def test_shares_stay_taken_through_a_restart(cluster, node, known_defect, exposed):
+    """A job that outlives a restart of the controller still counts against its GPU."""
+    first = cluster.sbatch(gres=f"shard:{node.shares[0]}", node=node).started()
+    cluster.provider.restart_controller()
+    wait_until_registered(cluster, node)
+    second = cluster.sbatch(gres="shard:1", node=node)
+
+    if exposed:
+        known_defect("restart-forgets-shared-gpu", shows=not second.is_waiting())
+    assert second.is_waiting()
+
+    first.release()
+    assert seen(second) == due(1, second, node)
+
+
+@needs(
+    shape=sandbox_of(
+        "gpu:2,shard:8",
+        "Name=gpu File={dev}/gpu[0-1] Cores=0-1",
+        "Name=shard Count=8",
+        cpus=4,
+        sockets=2,
+    ),
+    gpus=2,
+    shard=True,
+    jobs=2,
+    having={
+        **EVERY_GPU_SHARED,
+        "several sockets, with all GPUs on one by Cores=": lambda node: (
+            node.sockets > 1 and len(gpus_by_socket(node)) == 1
+        ),
+    },
+)
+def test_gpu_held_whole_is_not_shared_from_another_socket(cluster, node, known_defect):
+    """A job whose CPUs cannot be near any GPU still gets its share of a GPU that is free."""
+    whole = cluster.salloc(gres="gpu:1", cpus=node.cpus // node.sockets, node=node).started()
+    sharer = cluster.salloc(gres="shard:1", node=node)
+
+    both = set(sharer.allocation.shares) & set(whole.allocation.gpus)
+    known_defect("share-of-gpu-held-whole", shows=bool(both))
+    assert both == set()
+
+
+def uneven(gpus, type_=""):
+    return sandbox_of(
+        f"{gpus},mps:400",
+        f"Name=gpu {type_} File={{dev}}/gpu[0-1]",
+        "Name=mps File={dev}/gpu0 Count=100",
+        "Name=mps File={dev}/gpu1 Count=300",
+    )
+
+
+@pytest.mark.parametrize(
+    "exposed",
+    [
+        case(False, id="typed", types=1, shape=uneven("gpu:a:2", "Type=a")),
+        case(True, id="untyped", shape=uneven("gpu:2")),
+    ],
+)
+@needs(
+    mps=True,
+    alone=True,
+    having={
+        **ONE_GPU_PER_REQUEST,
+        "GPUs whose share counts differ by 2 or more": lambda node: (
+            max(node.shares) - min(node.shares) > 1
+        ),
+    },
+)
+def test_largest_gpu_can_be_had_in_full(cluster, node, known_defect, exposed):
+    """Where GPUs have counts of their own, an idle node grants all the shares of the largest."""
+    most = max(node.shares)
+    job = cluster.sbatch(gres=f"mps:{most}", node=node)
+
+    if exposed:
+        known_defect("share-of-larger-gpu-refused", shows=job.is_waiting())
+    assert seen(job) == due(most, job, node)
+
+
+@pytest.mark.parametrize("kind", [case(kind, id=kind, **{kind: True}) for kind in ("mps", "shard")])
+@needs(gpus=2, alone=True, having=ONE_GPU_PER_REQUEST)
+def test_exclusive_job_can_ask_for_shares(cluster, node, known_defect, kind):
+    """An idle node grants an exclusive job the shares that it asks for."""
+    job = cluster.sbatch(gres=f"{kind}:1", exclusive=True, node=node)
+
+    known_defect("exclusive-share-never-starts", shows=job.is_waiting())
+    assert job.allocation.kind == kind
+
+
+@needs(
+    shape=sandbox_of(
+        "gpu:2,mps:200", settings={"SelectTypeParameters": "CR_CPU,MULTIPLE_SHARING_GRES_PJ"}
+    ),
+    features=("MULTIPLE_SHARING_GRES_PJ",),
+    gpus=2,
+    mps=True,
+    having={
+        **EVERY_GPU_SHARED,
+        "MULTIPLE_SHARING_GRES_PJ": lambda node: node.has_setting(
+            "SelectTypeParameters", "MULTIPLE_SHARING_GRES_PJ"
+        ),
+    },
+)
+def test_shares_of_several_gpus_are_at_most_100_percent(cluster, node, known_defect):
+    """A percentage is of one GPU, so it stays within 100 however many GPUs the shares span."""
+    job = cluster.srun(gres=f"mps:{sum(node.shares)}", node=node)
+
+    assert job.devices == all_gpus(node)
+    known_defect("split-share-over-100-percent", shows=(job.percentage or 0) > 100)
+    assert job.percentage == 100
+
+
+@needs(shape=sandbox_of("gpu:2", count=2), nodes=2, alone=True)
+def test_job_of_one_node_does_not_start_short_of_gpus(cluster, known_defect):
+    """--gpus that no single node has are not granted in part to a job of one node."""
+    most = max(len(node.gpus) for node in cluster.nodes.values())
+    job = cluster.salloc(gpus=most + 1, nodes=1)
+
+    is_held_off = is_refused(job, NO_SUCH_NODE) or job.is_waiting()
+    granted = None if is_held_off else job.allocation.gpus
+    known_defect("one-node-job-short-of-gpus", shows=bool(granted))
+    assert granted is None
+
+
+@needs(
+    shape=sandbox_of(
+        "gpu:2",
+        "Name=gpu File={dev}/gpu0 Cores=0-2",
+        "Name=gpu File={dev}/gpu1 Cores=3-5",
+        sockets=2,
+    ),
+    gpus=2,
+    having={"GPUs on several sockets by Cores=": lambda node: len(gpus_by_socket(node)) > 1},
+)
+def test_overlapping_step_has_the_gpus_far_from_its_cpus(cluster, node, known_defect):
+    """A step inherits all of its job's GPUs, also where the job has a single CPU."""
+    job = cluster.salloc(gres=f"gpu:{len(node.gpus)}", node=node)
+    step = job.step(overlap=True, ntasks=1)
+
+    loses_some = set() < set(step.devices) < set(all_gpus(node))
+    known_defect("overlap-step-loses-remote-gpu", shows=loses_some)
+    assert step.devices == all_gpus(node)
