@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from atf.cluster.polling import happens
@@ -45,6 +45,10 @@ class Gate:
     def argv(self) -> list[str]:
         role = "script" if self.is_script else "task"
         return ["/bin/sh", str(self._script), str(self.folder), role]
+
+    def ask_about(self, devices: Iterable[str]) -> None:
+        """Has each task report which of these files it may read, as the lines of `readable`."""
+        (self.folder / "devices").write_text("".join(f"{file}\n" for file in devices))
 
     def reports(self) -> dict[int, dict[str, str]]:
         """The variables of each task that has begun, by rank."""

@@ -12,6 +12,11 @@ report() {
     for name in $names; do
         eval "[ \"\${$name+set}\" ] && printf '%s=%s\\0' $name \"\$$name\""
     done
+    if [ -e "$folder/devices" ]; then
+        printf 'readable='
+        while read -r file; do [ -r "$file" ] && printf '%s\n' "$file"; done <"$folder/devices"
+        printf '\0'
+    fi
     printf 'end\0'
 }
 

@@ -12,6 +12,7 @@ from atf.jobs import history
 from atf.jobs.gate import Gate
 from atf.jobs.request import Request
 from atf.jobs.task import Task
+from atf.jobs.view import with_readable_gpus
 from atf.slurm.commands import is_unreachable
 
 if TYPE_CHECKING:
@@ -50,6 +51,8 @@ class Holder(abc.ABC):
         self._tasks: list[Task] | None = None
         self._holds: list[history.Hold] = []
         self._is_over = False
+        if request.binds_gpus:
+            self._expect_binding()
 
     def started(self: _Self) -> _Self:
         """Waits until every task has begun. Raises Refused if Slurm turns the request down."""
@@ -105,6 +108,11 @@ class Holder(abc.ABC):
                 return self._has_started()
         raise AssertionError("unreachable")
 
+    def _expect_binding(self) -> None:
+        confined = [node for node in self._roster.nodes.values() if node.confines_devices]
+        if confined and not self._gate.is_script:
+            self._gate.ask_about({gpu.file for node in confined for gpu in node.gpus if gpu.file})
+
     def _has_started(self) -> bool:
         if self._tasks is None and not self._is_over and self._gate.all_have_reported():
             nodes = self._roster.nodes
@@ -112,7 +120,7 @@ class Holder(abc.ABC):
                 Task(
                     node=nodes.get(env.get("SLURMD_NODENAME", "")),
                     rank=rank,
-                    env=env,
+                    env=with_readable_gpus(env, nodes.get(env.get("SLURMD_NODENAME", ""))),
                     in_step=not self._gate.is_script,
                     _gate=self._gate,
                 )

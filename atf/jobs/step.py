@@ -28,6 +28,8 @@ class Step(Holder):
         roster = job._roster
         super().__init__(roster, request, Gate(roster.provider.workspace, is_script=False))
         self.job = job
+        if job._request.binds_gpus:
+            self._expect_binding()
         self._id: str | None = None
         self._srun = launcher.spawn(
             ["srun", *request.argv, f"--job-name={self._gate.name}", *self._gate.argv]

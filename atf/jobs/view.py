@@ -7,11 +7,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from atf.cluster.node import Node
-from atf.errors import Wrong
+from atf.errors import NotApplicable, Wrong
 from atf.slurm.environment import DEVICE_VARIABLES, PERCENTAGE
 
 _NUMBER = re.compile(r"0|[1-9][0-9]*")
 _UUID = re.compile(r"(GPU|MIG)-[\w/-]+")
+# Stands among the variables of a bound and confined task, though atf puts it there.
+_READABLE = "GPUs whose files it can read"
+_UNKNOWN = "unknown"
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class View:
         renumbered = self.node and self.node.confines_devices and name in DEVICE_VARIABLES
         if not seen or not (by_uuid or renumbered):
             return self.indices(name)
+        if self.env.get(_READABLE) == _UNKNOWN:
+            raise NotApplicable(f"only File= in gres.conf could tell which GPUs {self} is bound to")
         granted = self.indices(self.index_variable)
         from_zero = [str(index) for index in range(len(granted))]
         if not (len(set(seen)) == len(seen) == len(granted) if by_uuid else seen == from_zero):
@@ -62,7 +67,9 @@ class View:
 
     @property
     def index_variable(self) -> str:
-        """Slurm's own list of the task's GPUs, which is never renumbered."""
+        """The list of the task's GPUs that is never renumbered: Slurm's own, where that is true."""
+        if self.env.get(_READABLE, _UNKNOWN) != _UNKNOWN:
+            return _READABLE
         return "SLURM_STEP_GPUS" if self.in_step else "SLURM_JOB_GPUS"
 
     def listed(self, name: str) -> list[str]:
@@ -84,3 +91,21 @@ class View:
         if not _NUMBER.fullmatch(self.env[name]):
             raise Wrong(f"{self} has {name}={self.env[name]!r}, which is no whole number")
         return int(self.env[name])
+
+
+def with_readable_gpus(report: Mapping[str, str], node: Node | None) -> dict[str, str]:
+    """A task's variables, and its GPUs by their files if the gate was asked about those.
+
+    Where devices are confined, Slurm tells each bound task that it has the first of its step's
+    GPUs, even in SLURM_STEP_GPUS. Only the kernel knows which it has.
+    """
+    env = dict(report)
+    readable = env.pop("readable", None)
+    if readable is None or node is None or not node.confines_devices:
+        return env
+    index_of = {gpu.file: str(gpu.index) for gpu in node.gpus if gpu.file}
+    if len(index_of) == len(node.gpus):
+        env[_READABLE] = ",".join(index_of[f] for f in readable.splitlines() if f in index_of)
+    elif len(node.gpus) > 1:
+        env[_READABLE] = _UNKNOWN
+    return env
