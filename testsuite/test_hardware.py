@@ -83,15 +83,16 @@ def test_concurrent_jobs_compute_on_different_gpus(cluster, node):
 
 
 def test_no_outsider_uses_an_allocated_gpu(cluster, node, gpus):
-    """The only process on a job's GPUs is the job's own."""
+    """A job finds no process on its GPUs, and while it uses them none but its own."""
     inside = start(cluster, node, gpus)
-    cards = inside.allocated()
+    before = inside.usage()
     pid = inside.leave_running().pid
 
-    usage = inside.usage(cards)
+    usage = inside.usage()
     require_sight_of(pid, usage)
-    outsiders = [process for process in usage.processes if process.pid != pid]
-    assert outsiders == []
+    outsiders = {process.pid: process for process in before.processes + usage.processes}
+    del outsiders[pid]
+    assert outsiders == {}
 
 
 @needs(alone=True)
@@ -101,22 +102,21 @@ def test_nothing_of_a_job_stays_on_the_card(cluster, node, kind, ending):
     """After a job ends or is cancelled, the next finds neither its processes nor its memory."""
     gres = mps(node, 100) if kind == "mps" else "gpu:1"
     inside = start(cluster, node, gres)
-    card = inside.allocated()
-    before = inside.usage(card)
+    before = inside.usage()
     launched = time.monotonic()
     pid = inside.leave_running().pid
-    during = inside.usage(card)
+    during = inside.usage()
     require_sight_of(pid, during)
     assert during.memory - before.memory >= LOAD_MEMORY
 
     getattr(inside.job, ending)()
     successor = start(cluster, node, gres)
-    if successor.allocated() != card:
-        raise CouldNotCheck(f"{successor} was given another GPU than the job before it")
 
     # An MPS server frees a client's memory a moment after the client has gone.
     for _ in ticks(2, first=0.1, longest=0.5):
-        after = successor.usage(card)
+        after = successor.usage()
+        if after.uuids != before.uuids:
+            raise CouldNotCheck(f"{successor} was given another GPU than the job before it")
         left = [process for process in after.processes if process.pid == pid]
         if not left and after.memory - before.memory <= MEMORY_NOISE:
             break

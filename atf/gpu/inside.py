@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -39,8 +39,9 @@ class Client:
 
 @dataclass(frozen=True)
 class Usage:
-    """A card's processes and memory, apart from its MPS or X server."""
+    """The processes and memory on a job's cards, apart from an MPS or X server."""
 
+    uuids: list[str]
     processes: list[Process]
     memory: int
 
@@ -61,22 +62,7 @@ class Inside:
 
     def allocated(self) -> list[str]:
         """The UUIDs of the GPUs that the controller gave the job, found without CUDA."""
-        node = self.job.task.node
-        assert node
-        gpus = [node.gpus[index] for index in self.job.allocation.devices]
-        files = [gpu.file for gpu in gpus if gpu.file]
-        report = self._ask("cards", *files)
-        uuids = [card["uuid"] for card in report["cards"]]
-        if len(files) == len(gpus):
-            return sorted(report["files"][file] or f"no GPU at {file}" for file in files)
-        if len(uuids) == len(gpus):  # a cgroup hides all others, or there are none
-            return sorted(uuids)
-        if len(uuids) == len(node.gpus) and len(node.gpu_types) <= 1:
-            return sorted(uuids[gpu.index] for gpu in gpus)
-        raise CouldNotCheck(
-            f"cannot tell which of the {len(uuids)} cards {self} was given: "
-            "that takes a gres.conf that can be read here and names their files"
-        )
+        return self._survey()[0]
 
     def as_mps_client(self) -> Client:
         """Raises Wrong, and says why, unless the job is a client of an MPS daemon."""
@@ -101,13 +87,15 @@ class Inside:
         report = self._ask("cap")
         return report["granted"], report["cap"]
 
-    def usage(self, uuids: Sequence[str]) -> Usage:
-        cards = [card for card in self._ask("cards")["cards"] if card["uuid"] in uuids]
+    def usage(self) -> Usage:
+        uuids, visible = self._survey()
+        cards = [card for card in visible if card["uuid"] in uuids]
         if len(cards) < len(uuids) or any(card["memory_used"] is None for card in cards):
             raise CouldNotCheck(f"NVML does not show {self} the use of {', '.join(uuids)}")
         everybody = [Process(**process) for card in cards for process in card["processes"]]
         of_services = sum(process.memory or 0 for process in everybody if process.is_service)
         return Usage(
+            uuids,
             [process for process in everybody if not process.is_service],
             sum(card["memory_used"] for card in cards) - of_services,
         )
@@ -131,6 +119,27 @@ class Inside:
         load = Running(self, self.job.task.spawn(["sh", "-c", '"$@" & wait $!', "sh", *hold]))
         load.status_after(0)
         return load
+
+    def _survey(self) -> tuple[list[str], list[dict[str, Any]]]:
+        """The UUIDs of the job's GPUs, and all cards that NVML shows it."""
+        node = self.job.task.node
+        assert node
+        gpus = [node.gpus[index] for index in self.job.allocation.devices]
+        files = [gpu.file for gpu in gpus if gpu.file]
+        report = self._ask("cards", *files)
+        cards = report["cards"]
+        if len(files) == len(gpus):
+            uuids = [report["files"][file] or f"no GPU at {file}" for file in files]
+        elif len(cards) == len(gpus):  # a cgroup hides all others, or there are none
+            uuids = [card["uuid"] for card in cards]
+        elif len(cards) == len(node.gpus) and len(node.gpu_types) <= 1:
+            uuids = [cards[gpu.index]["uuid"] for gpu in gpus]
+        else:
+            raise CouldNotCheck(
+                f"cannot tell which of the {len(cards)} cards {self} was given: "
+                "that takes a gres.conf that can be read here and names their files"
+            )
+        return sorted(uuids), cards
 
     def _whole(self, client: Client) -> int:
         return int(self._ask("whole", client.uuid)[client.uuid])

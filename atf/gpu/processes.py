@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import psutil
 
 from atf.gpu.nvml import Card
-from atf.gpu.text import user_name
+from atf.gpu.users import user_name
 
 # They sit on a card on behalf of others. An MPS server's clients are listed for themselves.
 _SERVICES = ("nvidia-cuda-mps-server", "Xorg")

@@ -46,6 +46,12 @@ def test_faults_that_no_variable_shows_are_caught(machine):
     assert re.match(rf"failure: .*pid={intruder.pid},", outsider, re.DOTALL)
 
 
+def test_memory_that_outlives_its_job_is_caught(machine):
+    machine.set(cards=1, leaks=True)
+    (outcome,) = run_suite(machine, "stays and gpu-release", "--atf-real-gpus").values()
+    assert re.match(rf"failure: .*assert \(\d+ - 0\) <= {64 << 20}", outcome)
+
+
 def test_without_a_driver_the_tests_skip_unless_real_gpus_were_asked_for(machine):
     machine.set(no_driver=True)
     (skipped,) = set(run_suite(machine, "test").values())

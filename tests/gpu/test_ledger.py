@@ -10,7 +10,7 @@ from atf.cli import main
 from atf.errors import BadInput
 from atf.gpu.ledger import Ledger
 from atf.gpu.ledger.claims import Birth, Claim, Gpu, parse_gpus, same_host, this_host
-from atf.gpu.text import user_name
+from atf.gpu.users import user_name
 
 pytestmark = pytest.mark.usefixtures("machine")
 

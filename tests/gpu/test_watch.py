@@ -7,7 +7,7 @@ from atf.gpu.ledger import Ledger
 from atf.gpu.ledger.claims import Gpu, this_host
 from atf.gpu.processes import Process, describe
 from atf.gpu.sizes import MIB
-from atf.gpu.text import user_name
+from atf.gpu.users import user_name
 from atf.gpu.watch import Sample
 
 WATCH = "watch --interval 0.02 --json"
@@ -114,4 +114,4 @@ def test_a_card_that_cannot_tell_its_utilisation_is_not_taken_for_idle(machine):
 def test_a_process_name_stays_text(capsys):
     process = Process(1, None, "[red]\x1b[2J:smile:", "eve", 12)
     table.show([[Sample(0, 0, "GPU-a", "A", 5, 5, 0, 0, [process], [], [], False)]])
-    assert "job 12: eve [red]?[2J:smile:[1]" in capsys.readouterr().out
+    assert r"job 12: eve [red]\x1b[2J:smile:[1]" in capsys.readouterr().out

@@ -50,20 +50,20 @@ class _Context:
     def free(self):
         free = machine.TOTAL - machine.used(self.card)
         cap = os.environ.get("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT")
-        if cap and _daemon and not machine.setting("ignores_cap"):
+        if cap and _daemon:
             return min(free, (int(cap.partition("=")[2].removesuffix("M")) << 20) - self.memory)
         return free
 
     def flops(self):
         alone = machine.FLOPS * _multiprocessors() / machine.MULTIPROCESSORS
-        if _daemon and not machine.setting("takes_turns"):
+        if _daemon:
             return alone
         return alone / (1 + sum(use["pid"] != os.getpid() for use in machine.busy(self.card)))
 
 
 def _multiprocessors():
     percentage = int(os.environ.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", 100))
-    if not _daemon or machine.setting("ignores_percentage"):
+    if not _daemon:
         percentage = 100
     return machine.MULTIPROCESSORS * percentage // 200 * 2
 
