@@ -25,7 +25,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - name: The suite, attached to the cluster
-        run: docker/run --slurm ${{ matrix.slurm }} testsuite
+        run: docker/run --slurm ${{ matrix.slurm }} --accept-defects testsuite
       - name: Every test, in sandboxes
         if: ${{ !cancelled() }}
         run: docker/run --slurm ${{ matrix.slurm }} --sandbox -n 4
