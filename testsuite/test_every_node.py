@@ -5,6 +5,8 @@ import contextlib
 import pytest
 
 from atf import CouldNotCheck, NotApplicable, Wrong
+from atf.plugin.grid import OWN_MARKS
+from atf.report.model import Mark
 from atf.slurm import queries
 
 from .support import all_gpus, due, seen
@@ -15,15 +17,23 @@ pytestmark = pytest.mark.atf_every_node
 class Rounds:
     """Visits nodes side by side, so that one that is bad or busy hides nothing about the others."""
 
-    def __init__(self):
+    def __init__(self, item):
         self.wrong, self.unchecked = [], []
+        self._item, self._marks = item, {}
+
+    def approve(self, node, gpu):
+        self._marks.setdefault((node.name, gpu), Mark.RIGHT)
+
+    def blame(self, node, gpus, complaint):
+        self.wrong.append(f"{node} GPU {','.join(map(str, gpus))}: {complaint}")
+        self._marks.update({(node.name, gpu): Mark.WRONG for gpu in gpus})
 
     @contextlib.contextmanager
     def visiting(self, node):
         try:
             yield
         except Wrong as error:
-            self.wrong.append(f"{node}: {error}")
+            self.blame(node, all_gpus(node), error)
         except CouldNotCheck as error:
             self.unchecked.append(f"{node}: {error}")
 
@@ -40,11 +50,17 @@ class Rounds:
 
     def conclude(self):
         __tracebackhide__ = True
+        self._item.stash[OWN_MARKS] = self._marks
         if self.wrong:
             unchecked = [f"could not check {line}" for line in self.unchecked]
             raise Wrong("\n".join(self.wrong + unchecked))
         if self.unchecked:
             raise CouldNotCheck("\n".join(self.unchecked))
+
+
+@pytest.fixture
+def rounds(request):
+    return Rounds(request.node)
 
 
 @pytest.fixture
@@ -87,9 +103,8 @@ def a_task_per_gpu(node):
     }
 
 
-def test_every_device_of_every_node_is_given_out_and_shown(cluster, usable):
+def test_every_device_of_every_node_is_given_out_and_shown(cluster, usable, rounds):
     """On each node, one job has all GPUs, and each of its tasks is shown a different one."""
-    rounds = Rounds()
     jobs = rounds.start(
         usable, lambda node: cluster.sbatch(gres=f"gpu:{len(node.gpus)}", node=node)
     )
@@ -100,31 +115,34 @@ def test_every_device_of_every_node_is_given_out_and_shown(cluster, usable):
                 ("batch script", job.devices),
             ):
                 if odd := sorted(set(devices) ^ set(all_gpus(node))):
-                    rounds.wrong.append(f"{node} GPU {odd}: the {who} shows {list(devices)}")
+                    rounds.blame(node, odd, f"the {who} shows {list(devices)}")
     steps = {node: job.step(**a_task_per_gpu(node)) for node, job in jobs.items()}
     for node, step in steps.items():
         with rounds.visiting(node):
             for gpu, task in zip(all_gpus(node), step.tasks, strict=False):
-                if task.devices != (gpu,):
-                    rounds.wrong.append(f"{node} GPU {gpu}: its task sees {list(task.devices)}")
+                if task.devices == (gpu,):
+                    rounds.approve(node, gpu)
+                else:
+                    rounds.blame(node, [gpu], f"its task sees {list(task.devices)}")
 
     rounds.conclude()
 
 
-def test_every_node_gives_out_its_shares(cluster, usable):
+def test_every_node_gives_out_its_shares(cluster, usable, rounds):
     """On each node that shares its GPUs, a job sees its device and its share of that."""
     sharing = [node for node in usable if node.sharing and not node.is_given_whole]
     if not sharing:
         raise NotApplicable("no node with MPS or shards among those selected")
     half = {node: max(1, node.shares_per_gpu(node.sharing) // 2) for node in sharing}
-    rounds = Rounds()
     jobs = rounds.start(
         sharing, lambda node: cluster.sbatch(gres=f"{node.sharing}:{half[node]}", node=node)
     )
     for node, job in jobs.items():
         with rounds.visiting(node):
-            if seen(job) != (expected := due(half[node], job, node)):
-                (gpu,) = job.allocation.shares
-                rounds.wrong.append(f"{node} GPU {gpu}: expected {expected}, seen {seen(job)}")
+            expected = due(half[node], job, node)
+            if seen(job) == expected:
+                rounds.approve(node, *expected["devices"])
+            else:
+                rounds.blame(node, expected["devices"], f"expected {expected} / seen {seen(job)}")
 
     rounds.conclude()

@@ -43,6 +43,7 @@ def run_command(
     module = context.current()
     if not quiet:
         print(f"$ {command}")
+        module.commands.append(command)
     try:
         result = module.provider.slurm.run(
             ["bash", "-c", command], timeout=timeout, input=input, environment=module.environment()

@@ -38,6 +38,8 @@ class Module:
     def __init__(self, session: Session, cleanup: contextlib.ExitStack) -> None:
         self.session = session
         self.wishes = Wishes()
+        self.commands: list[str] = []
+        """What the present test has run, for its report."""
         self._cleanup = cleanup
         self._environ = dict(os.environ)
 

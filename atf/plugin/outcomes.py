@@ -1,62 +1,94 @@
-"""Gives each check one of five outcomes, and a failure the evidence that goes with it."""
+"""Gives each check its outcome, and a failure the evidence that goes with it.
+
+All of it is put on pytest's reports as plain data, since it must travel from xdist's workers.
+"""
 
 from __future__ import annotations
 
-import enum
+import contextlib
+import os
+import time
 from collections.abc import Generator
 
 import pytest
 
 from atf.checks.defects import KnownDefect
-from atf.errors import AtfError, CannotRun, NotApplicable
-from atf.jobs.cluster import Cluster
-from atf.jobs.gate import GPU_VARIABLES
+from atf.checks.rules import judge
+from atf.cluster.provider import Provider
+from atf.errors import AtfError, CannotRun, CouldNotCheck, NotApplicable
+from atf.plugin import evidence, grid
+from atf.plugin.checks import check_of
 from atf.plugin.fixtures import CLUSTER
-from atf.plugin.judging import VIOLATIONS
 from atf.plugin.options import options_of
 from atf.plugin.session import clusters_of
+from atf.report import stored
+from atf.report.model import Check, Evidence, Outcome
+from atf.report.text import Censor, plain
+from atf.slurm import queries
 
-
-class Outcome(str, enum.Enum):
-    RIGHT = "right"
-    WRONG = "wrong"
-    KNOWN_DEFECT = "known defect"
-    NOT_APPLICABLE = "not applicable"
-    COULD_NOT_CHECK = "could not check"
+_LONGEST_MESSAGE = 50_000
+_DESCRIBED = pytest.StashKey[set[str]]()
 
 
 def outcome_of(report: pytest.TestReport) -> Outcome | None:
     """None for a test that uses no cluster, and for a set-up or clean-up that went well."""
-    name = getattr(report, "atf_outcome", None)
-    return Outcome(name) if name else None
+    check = getattr(report, "atf_check", None)
+    return Outcome(check["outcome"]) if check else None
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    now = time.monotonic()
     report = yield
     error = call.excinfo.value if call.excinfo else None
     is_ours = item.get_closest_marker("atf") or CLUSTER in item.stash
     if isinstance(error, NotApplicable):
         is_ours, report.outcome = True, "skipped"
         report.longrepr = (str(item.path), (item.location[1] or 0) + 1, f"Skipped: {error}")
+    if isinstance(error, NotApplicable | CouldNotCheck) and hasattr(report, "wasxfail"):
+        del report.wasxfail  # a check that was not made has not failed as expected
+        report.outcome = "skipped" if isinstance(error, NotApplicable) else "failed"
     if not is_ours or (report.passed and call.when != "call"):
         return report
 
-    if isinstance(error, KnownDefect) and _is_expected(item, error):
-        report.outcome = "skipped"
-        report.wasxfail = f"known Slurm defect {error.defect.id}: {error.defect.description}"
-    outcome = _outcome(report, error)
-    # Plain attributes, since they must travel from xdist's workers.
-    vars(report)["atf_outcome"] = outcome.value
-    if outcome is Outcome.COULD_NOT_CHECK and isinstance(error, AtfError):
-        report.longrepr = f"Could not check: {error}"
+    check = check_of(item)
+    if isinstance(error, KnownDefect):
+        check.defect = error.defect.id
+        if _is_expected(item, error):
+            report.outcome = "skipped"
+            report.wasxfail = f"known Slurm defect {error.defect.id}: {error.defect.description}"
+    check.outcome, check.message = _outcome(report, error), _message(report, error)
+    check.seconds = round(report.duration, 3)
+    if check.outcome is Outcome.COULD_NOT_CHECK and isinstance(error, AtfError):
+        report.longrepr = f"Could not check: {plain(str(error))}"
     if isinstance(error, CannotRun):
-        item.session.shouldfail = f"atf cannot go on: {str(error).splitlines()[0]}"
-    if report.failed and CLUSTER in item.stash:
-        _add_evidence(item, item.stash[CLUSTER], report)
+        item.session.shouldfail = f"atf cannot go on: {plain(str(error).splitlines()[0])}"
+
+    cluster = item.stash.get(CLUSTER, None)
+    holds = cluster.history.holds if cluster and call.when != "teardown" else []
+    violations = judge(holds) if report.failed else []
+    marks = grid.marks_of(item, check.outcome, holds, violations)
+    if report.failed:
+        check.evidence = evidence.gather(item, error, violations, marks, now)
+        _add_sections(report, check, check.evidence)
+    censor = Censor(os.environ)
+    if call.when != "teardown" and (provider := _provider(item)):
+        check.shape = grid.shape_id(provider)
+        vars(report)["atf_marks"] = [[*place, mark.value] for place, mark in marks.items()]
+        if not isinstance(error, CannotRun):
+            with contextlib.suppress(AtfError):
+                _describe_cluster(item, provider, report, censor)
+    vars(report)["atf_check"] = stored.to_data(check, censor)
     return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, None, None]:
+    if module := evidence.module_of(item):
+        module.commands.clear()
+    return (yield)
 
 
 def pytest_report_teststatus(report: pytest.TestReport) -> tuple[str, str, str] | None:
@@ -80,19 +112,49 @@ def _outcome(report: pytest.TestReport, error: BaseException | None) -> Outcome:
     return Outcome.WRONG if is_verdict and not timed_out else Outcome.COULD_NOT_CHECK
 
 
-def _add_evidence(item: pytest.Item, cluster: Cluster, report: pytest.TestReport) -> None:
-    seen = [
-        f"{hold}, {view}: "
-        + " ".join(f"{name}={view.env[name]}" for name in GPU_VARIABLES if name in view.env)
-        for hold in cluster.history.holds
-        for view in hold.views
-    ]
+def _message(report: pytest.TestReport, error: BaseException | None) -> str:
+    if report.passed:
+        return ""
+    if report.skipped and isinstance(report.longrepr, tuple):
+        return report.longrepr[2].removeprefix("Skipped: ")
+    if report.skipped or error is None:
+        return str(getattr(report, "wasxfail", report.longrepr))
+    speaks_for_itself = isinstance(error, AtfError | AssertionError | pytest.fail.Exception)
+    text = str(error) if speaks_for_itself and str(error) else f"{type(error).__name__}: {error}"
+    return text if len(text) <= _LONGEST_MESSAGE else f"{text[:_LONGEST_MESSAGE]}..."
+
+
+def _provider(item: pytest.Item) -> Provider | None:
+    if CLUSTER in item.stash:
+        return item.stash[CLUSTER].provider
+    module = evidence.module_of(item)
+    return module.provider if module and module.is_running else None
+
+
+def _describe_cluster(
+    item: pytest.Item, provider: Provider, report: pytest.TestReport, censor: Censor
+) -> None:
+    """Once for each shape. For a written report also after a failure, which may drain a node."""
+    described, shape_id = item.config.stash.setdefault(_DESCRIBED, set()), grid.shape_id(provider)
+    newer = {}
+    if report.failed and item.config.getoption("atf_report"):
+        with contextlib.suppress(AtfError):
+            newer = queries.nodes(provider.slurm)
+    if newer or shape_id not in described:
+        vars(report)["atf_shape"] = stored.to_data(grid.describe(provider, newer), censor)
+        described.add(shape_id)
+
+
+def _add_sections(report: pytest.TestReport, check: Check, found: Evidence) -> None:
     sections = {
-        "rules broken": list(dict.fromkeys(map(str, item.stash.get(VIOLATIONS, [])))),
-        "commands": cluster.history.commands,
-        "what the tasks saw": seen,
-        "the jobs' records": [job._record.text for job in cluster._roster.jobs if job._record],
+        "the promise": [check.promise],
+        "rules broken": found.rules_broken,
+        "commands": found.commands,
+        "what the tasks saw": found.variables,
+        "the jobs' records": found.job_records,
     }
     report.sections += [
-        (f"atf: {title}", "\n".join(lines)) for title, lines in sections.items() if lines
+        (f"atf: {title}", plain("\n".join(lines)))
+        for title, lines in sections.items()
+        if any(lines)
     ]

@@ -1,41 +1,74 @@
-"""The last lines of a run, and its exit status."""
+"""The end of a run: its last lines, its exit status and its report's files."""
 
 from __future__ import annotations
 
-from collections import Counter
+import datetime
+from collections.abc import Generator
 
 import pytest
 
-from atf.plugin.outcomes import Outcome, outcome_of
+from atf.errors import BadInput
+from atf.plugin.report import finished, folder_of, gives_a_verdict, unfinished
+from atf.plugin.results import Results
+from atf.report import terminal, words
+from atf.report.model import Report, Verdict
+from atf.report.text import one_line
 
 
 class _Verdict:
-    def __init__(self) -> None:
-        self._outcomes: Counter[Outcome] = Counter()
-        self._skips: Counter[str] = Counter()
+    def __init__(self, config: pytest.Config, results: Results) -> None:
+        self._results = results
+        self._started = datetime.datetime.now(datetime.timezone.utc)
+        self._folder = folder_of(config)
+        self._report: Report | None = None
+        self._whereabouts: str | None = None
+        if self._folder:
+            # However this run ends, an earlier one's report must not be taken for its own.
+            self._write(unfinished(config, self._started))
 
-    @property
-    def _checked_nothing(self) -> bool:
-        return bool(self._outcomes) and set(self._outcomes) <= {
-            Outcome.NOT_APPLICABLE,
-            Outcome.KNOWN_DEFECT,
-        }
-
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if outcome := outcome_of(report):
-            self._outcomes[outcome] += 1
-            if isinstance(report.longrepr, tuple | list):
-                self._skips[report.longrepr[2].removeprefix("Skipped: ")] += 1
-
-    def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if self._checked_nothing and not hasattr(session.config, "workerinput"):
+    # The innermost wrapper: after the clusters are closed, and before the terminal's summary.
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
+        yield
+        if not (self._results.checks or self._folder):
+            return
+        self._report = report = finished(session, self._results, self._started)
+        try:
+            self._write(report)
+        except BadInput as error:
+            self._whereabouts = None
+            report.problems.append(str(error))
+        if report.verdict is not Verdict.PASSED:
             session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
 
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        if self._checked_nothing:
-            why = "; ".join(reason for reason, _ in self._skips.most_common(3))
-            terminalreporter.write_line(f"atf: nothing was checked: {why}", red=True, bold=True)
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_terminal_summary(
+        self, terminalreporter: pytest.TerminalReporter
+    ) -> Generator[None, None, None]:
+        yield
+        if not (report := self._report):
+            return
+        terminalreporter.section(one_line(f"atf verdict: {words.cluster(report)}", 200))
+        for line, colour in terminal.details(report):
+            terminalreporter.write_line(line, **({colour: True} if colour else {}))
+        if self._whereabouts:
+            terminalreporter.write_line(f"Report: {self._whereabouts}")
+        line, colour = terminal.conclusion(report)
+        terminalreporter.write_line(line, bold=True, **{colour: True})
+
+    def _write(self, report: Report) -> None:
+        if self._folder:
+            from atf.report import folder
+
+            folder.write(report, self._folder)
+            self._whereabouts = str(self._folder / folder.PAGE_NAME)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
-    config.pluginmanager.register(_Verdict())
+    config.pluginmanager.register(results := Results(config))
+    if gives_a_verdict(config):
+        try:
+            config.pluginmanager.register(_Verdict(config, results))
+        except BadInput as error:
+            raise pytest.UsageError(f"--atf-report: {error}") from None

@@ -1,0 +1,70 @@
+"""Says "expected" and "seen" for the suite's assertions, which all read `seen == expected`."""
+
+from __future__ import annotations
+
+import pprint
+from collections.abc import Generator, Iterator, Mapping
+from dataclasses import dataclass
+
+import pytest
+
+from atf.plugin.checks import is_of_suite
+from atf.report.text import one_line
+
+_HEADLINE = "seen == expected"
+_MOST_DIFFERENCES = 8
+
+
+@dataclass(frozen=True)
+class Comparison:
+    expected: str
+    seen: str
+    differences: list[str]
+
+
+_RUNNING = pytest.StashKey[pytest.Item | None]()
+_LAST = pytest.StashKey[Comparison]()
+
+
+def comparison_of(item: pytest.Item, error: BaseException | None) -> Comparison | None:
+    """The two sides of the assertion that raised this error, if one of the suite's did."""
+    is_ours = type(error) is AssertionError and f"assert {_HEADLINE}" in str(error)
+    return item.stash.get(_LAST, None) if is_ours else None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
+    item.config.stash[_RUNNING] = item
+    try:
+        return (yield)
+    finally:
+        item.config.stash[_RUNNING] = None
+
+
+def pytest_assertrepr_compare(
+    config: pytest.Config, op: str, left: object, right: object
+) -> list[str] | None:
+    item = config.stash.get(_RUNNING, None)
+    if op != "==" or item is None or not is_of_suite(item) or left == right:
+        return None
+    expected, seen = (_show(side) for side in (right, left))
+    differences = list(_differences(left, right, ""))[:_MOST_DIFFERENCES]
+    item.stash[_LAST] = Comparison(expected, seen, differences)
+    sides = [f"expected {one_line(expected, 240)}", f"seen     {one_line(seen, 240)}"]
+    return [_HEADLINE, *sides, *differences]
+
+
+def _differences(seen: object, expected: object, place: str) -> Iterator[str]:
+    """The parts that differ, of values that are built alike."""
+    if isinstance(seen, Mapping) and isinstance(expected, Mapping) and set(seen) == set(expected):
+        for key in expected:
+            yield from _differences(seen[key], expected[key], f"{place} {key}")
+    elif isinstance(seen, list) and isinstance(expected, list) and len(seen) == len(expected):
+        for index, pair in enumerate(zip(seen, expected, strict=True)):
+            yield from _differences(*pair, f"{place} item {index + 1}")
+    elif place and seen != expected:
+        yield f"{place.strip()}: expected {expected!r} / seen {seen!r}"
+
+
+def _show(value: object) -> str:
+    return pprint.pformat(value, width=110, compact=True, sort_dicts=False)

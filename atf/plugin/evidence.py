@@ -1,0 +1,87 @@
+"""Gathers what goes with a failure, from the test and from its cluster's history."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+
+import pytest
+
+from atf.checks.rules import Violation
+from atf.functions import context
+from atf.jobs.gate import GPU_VARIABLES
+from atf.jobs.history import Hold
+from atf.plugin import grid
+from atf.plugin.checks import rerun_command
+from atf.plugin.comparisons import comparison_of
+from atf.plugin.fixtures import CLUSTER, NODES
+from atf.report import model
+
+
+def module_of(item: pytest.Item) -> context.Module | None:
+    """The function API's state, while the test runs."""
+    module: context.Module | None = (getattr(item, "funcargs", None) or {}).get("_atf_module")
+    return module
+
+
+def gather(
+    item: pytest.Item,
+    error: BaseException | None,
+    violations: Sequence[Violation],
+    marks: grid.Marks,
+    now: float,
+) -> model.Evidence:
+    evidence = model.Evidence(where=_where(item, error), rerun=rerun_command(item))
+    if comparison := comparison_of(item, error):
+        evidence.expected, evidence.seen = comparison.expected, comparison.seen
+        evidence.differences = comparison.differences
+    evidence.rules_broken = list(dict.fromkeys(map(str, violations)))
+    for (node, gpu), mark in sorted(marks.items()):
+        if mark is model.Mark.WRONG:
+            evidence.wrong_gpus.setdefault(node, []).append(gpu)
+    if module := module_of(item):
+        evidence.commands += module.commands
+    if cluster := item.stash.get(CLUSTER, None):
+        holds = cluster.history.holds
+        nodes = [*item.stash.get(NODES, []), *(hold.node for hold in holds)]
+        evidence.nodes = list(dict.fromkeys([*map(str, nodes), *evidence.wrong_gpus]))
+        evidence.commands += cluster.history.commands
+        evidence.holds = _timeline(holds, violations, now)
+        evidence.job_records = [job._record.text for job in cluster._roster.jobs if job._record]
+        evidence.variables = [
+            f"{hold}, {view}: "
+            + " ".join(f"{name}={view.env[name]}" for name in GPU_VARIABLES if name in view.env)
+            for hold in holds
+            for view in hold.views
+        ]
+    return evidence
+
+
+def _where(item: pytest.Item, error: BaseException | None) -> str:
+    """The test's own line that failed. Never a traceback, whose values may hold anything."""
+    code = getattr(getattr(item, "function", None), "__code__", None)
+    frames = traceback.extract_tb(error.__traceback__) if error and code else []
+    own = [frame for frame in frames if code and frame.filename == code.co_filename]
+    return f"{Path(own[-1].filename).name}:{own[-1].lineno}: {own[-1].line}" if own else ""
+
+
+def _timeline(
+    holds: Sequence[Hold], violations: Sequence[Violation], now: float
+) -> list[model.Hold]:
+    zero = min((hold.start for hold in holds), default=now)
+    culprits = {hold for violation in violations for hold in violation.holds}
+    return [
+        model.Hold(
+            f"{'step' if hold.job else 'job'} {hold.holder}",
+            hold.node.name,
+            gpu,
+            share,
+            fraction,
+            round(hold.start - zero, 3),
+            round((hold.end or now) - zero, 3),
+            hold in culprits,
+        )
+        for hold in holds
+        for gpu, (share, fraction) in grid.parts_of(hold).items()
+    ]

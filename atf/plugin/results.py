@@ -1,0 +1,130 @@
+"""Gathers the checks of a run, from this process or from xdist's workers, and what befell it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from atf.plugin.checks import check_of
+from atf.report import stored, words
+from atf.report.model import Check, Mark, Outcome, Shape
+from atf.report.text import Censor
+
+# Of a test's set-up, body and clean-up, the one that is last here decides.
+_GRAVITY = (
+    Outcome.NOT_RUN,
+    Outcome.NOT_APPLICABLE,
+    Outcome.RIGHT,
+    Outcome.KNOWN_DEFECT,
+    Outcome.COULD_NOT_CHECK,
+    Outcome.WRONG,
+)
+
+
+class Results:
+    def __init__(self, config: pytest.Config) -> None:
+        self.checks: dict[str, Check] = {}
+        self._is_worker = hasattr(config, "workerinput")
+        self._unsent_plan: list[Any] = []
+        self._ids: dict[str, str] = {}
+        self._shapes: dict[str, Shape] = {}
+        self._marks: dict[tuple[str | None, str, int], Mark] = {}
+        self._problems: list[str] = []
+        self._other_failures: set[str] = set()
+        self._interruption: str | None = None
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        if items := [item for item in session.items if item.get_closest_marker("atf")]:
+            censor = Censor(os.environ)
+            plan = [[item.nodeid, stored.to_data(check_of(item), censor)] for item in items]
+            if self._is_worker:
+                self._unsent_plan = plan
+            else:
+                self._expect(plan)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        # Only workers collect, and reports are all that arrives from one that later dies.
+        if self._unsent_plan:
+            vars(report)["atf_plan"], self._unsent_plan = self._unsent_plan, []
+        return report
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if self._is_worker:
+            return
+        self._expect(getattr(report, "atf_plan", []))
+        if data := getattr(report, "atf_shape", None):
+            self._add_shape(stored.from_data(Shape, data))
+        if data := getattr(report, "atf_check", None):
+            self._add(check := stored.from_data(Check, data))
+            for node, gpu, mark in getattr(report, "atf_marks", []):
+                if self._marks.get((check.shape, node, gpu)) is not Mark.WRONG:
+                    self._marks[check.shape, node, gpu] = Mark(mark)
+        elif report.failed and report.nodeid in self._ids:  # xdist's word of a crash
+            planned = self.checks[self._ids[report.nodeid]]
+            lost = Outcome.COULD_NOT_CHECK
+            self._add(Check(planned.id, planned.promise, lost, message=report.longreprtext))
+        elif report.failed:
+            self._other_failures.add(report.nodeid)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            last_line = report.longreprtext.strip().rpartition("\n")[2].removeprefix("E ").strip()
+            self._problems.append(f"{report.nodeid or 'tests'} could not be collected: {last_line}")
+
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        self._interruption = str(excinfo.value)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, error: object) -> None:
+        if error:
+            self._problems.append("a parallel worker ended before its time")
+
+    @property
+    def was_interrupted(self) -> bool:
+        return self._interruption is not None
+
+    def shapes(self) -> list[Shape]:
+        """In the order of the checks, whichever worker was first."""
+        order = {check.shape: None for check in self.checks.values()} | dict.fromkeys(self._shapes)
+        shapes = [self._shapes[each] for each in order if each and each in self._shapes]
+        for shape in shapes:
+            for node in shape.nodes:
+                for gpu in node.gpus:
+                    gpu.mark = self._marks.get((shape.id, node.name, gpu.index), Mark.NOT_CHECKED)
+        return shapes
+
+    def problems(self, session: pytest.Session) -> list[str]:
+        problems = list(dict.fromkeys(self._problems))
+        outcomes = {check.outcome for check in self.checks.values()}
+        stop = session.shouldfail or session.shouldstop or self._interruption
+        if self._interruption == "":
+            problems.append("it was interrupted")
+        elif Outcome.NOT_RUN in outcomes or (stop and not outcomes):
+            problems.append(f"it stopped early{f': {stop}' if stop else ''}")
+        if self._other_failures:
+            problems.append(f"{words.count(len(self._other_failures), 'other test')} failed")
+        explained = problems or outcomes & {Outcome.WRONG, Outcome.COULD_NOT_CHECK}
+        status = int(session.exitstatus)
+        if status not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED) and not explained:
+            problems.append(f"pytest ended with status {status}; its output says why")
+        return problems
+
+    def _expect(self, plan: list[Any]) -> None:
+        for nodeid, data in plan:
+            self._ids[nodeid] = data["id"]
+            self._add(stored.from_data(Check, data))
+
+    def _add(self, check: Check) -> None:
+        known = self.checks.get(check.id)
+        if known is None or _GRAVITY.index(check.outcome) > _GRAVITY.index(known.outcome):
+            self.checks[check.id] = check
+
+    def _add_shape(self, shape: Shape) -> None:
+        unusable = {node.name: node.unusable for node in shape.nodes}
+        for node in self._shapes.setdefault(shape.id, shape).nodes:
+            node.unusable = node.unusable or unusable.get(node.name)

@@ -1,0 +1,184 @@
+"""What a report holds. These classes are also its JSON format: see `stored` before changing one."""
+
+from __future__ import annotations
+
+import enum
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+
+class Outcome(str, enum.Enum):
+    RIGHT = "right"
+    WRONG = "wrong"
+    KNOWN_DEFECT = "known defect"
+    NOT_APPLICABLE = "not applicable"
+    COULD_NOT_CHECK = "could not check"
+    NOT_RUN = "not run"
+
+
+class Verdict(str, enum.Enum):
+    PASSED = "passed"
+    FAILED = "failed"
+    INCOMPLETE = "incomplete"
+    NOTHING_CHECKED = "nothing was checked"
+
+
+class Kind(str, enum.Enum):
+    ATTACHED = "attached"
+    SANDBOX = "sandbox"
+    TWIN = "twin"
+
+
+class Mark(str, enum.Enum):
+    """What the run found out about one GPU."""
+
+    RIGHT = "right"
+    WRONG = "wrong"
+    NOT_CHECKED = "not checked"
+
+
+@dataclass
+class Gpu:
+    index: int
+    type: str | None
+    shares: int
+    mark: Mark = Mark.NOT_CHECKED
+
+
+@dataclass
+class Node:
+    name: str
+    gres: str
+    cpus: int
+    sockets: int
+    megabytes: int
+    gpus: list[Gpu]
+    unusable: str | None = None
+    """Slurm's state and reason, if the node was seen to take no jobs."""
+
+
+@dataclass
+class Shape:
+    """One cluster. A sandbox run builds many, and a node's name counts only within its own."""
+
+    id: str
+    cluster_name: str
+    slurm_version: str
+    settings: dict[str, str]
+    nodes: list[Node]
+    """Those that have GPUs, or should have."""
+
+
+@dataclass
+class Hold:
+    """A job's or step's part of one GPU. Times are seconds since the check's first job began."""
+
+    holder: str
+    node: str
+    gpu: int
+    share: str
+    fraction: float | None
+    """Of the GPU; None where that is not known."""
+    start: float
+    end: float
+    broke_a_rule: bool
+
+
+@dataclass
+class Evidence:
+    """What goes with a check that was wrong, or could not be made."""
+
+    where: str = ""
+    expected: str | None = None
+    seen: str | None = None
+    differences: list[str] = field(default_factory=list)
+    rules_broken: list[str] = field(default_factory=list)
+    nodes: list[str] = field(default_factory=list)
+    wrong_gpus: dict[str, list[int]] = field(default_factory=dict)
+    rerun: str = ""
+    commands: list[str] = field(default_factory=list)
+    holds: list[Hold] = field(default_factory=list)
+    variables: list[str] = field(default_factory=list)
+    job_records: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Check:
+    id: str
+    promise: str
+    outcome: Outcome = Outcome.NOT_RUN
+    seconds: float = 0.0
+    message: str = ""
+    defect: str | None = None
+    shape: str | None = None
+    evidence: Evidence | None = None
+
+    @property
+    def module(self) -> str:
+        return self.id.partition("::")[0]
+
+    @property
+    def name(self) -> str:
+        return self.id.partition("::")[2]
+
+
+@dataclass
+class Defect:
+    id: str
+    description: str
+    way_out: str
+
+
+@dataclass
+class Finding:
+    """One of the doctor's. Without nodes it concerns the whole cluster."""
+
+    id: str
+    severity: str
+    cause: str
+    fix: str
+    place: str | None
+    nodes: list[str]
+    slurm_says: str | None
+
+
+@dataclass
+class Report:
+    atf_version: str
+    started: str
+    kind: Kind | None = None
+    """None if the run ended before that was known."""
+    slurm_version: str | None = None
+    seconds: float = 0.0
+    options: list[str] = field(default_factory=list)
+    """Those that chose the cluster and the checks."""
+    problems: list[str] = field(default_factory=list)
+    """What befell the run as a whole. With any, it has not passed."""
+    left_out: list[str] = field(default_factory=list)
+    """What a twin lacks of its site."""
+    defects: list[Defect] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    shapes: list[Shape] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+
+    @property
+    def verdict(self) -> Verdict:
+        counts = tally(self.checks)
+        if counts[Outcome.WRONG]:
+            return Verdict.FAILED
+        if self.problems or counts[Outcome.COULD_NOT_CHECK] or counts[Outcome.NOT_RUN]:
+            return Verdict.INCOMPLETE
+        return Verdict.PASSED if counts[Outcome.RIGHT] else Verdict.NOTHING_CHECKED
+
+    @property
+    def site(self) -> Shape | None:
+        """The one cluster that stands for somebody's, if the run had such."""
+        return self.shapes[0] if len(self.shapes) == 1 and self.kind is not Kind.SANDBOX else None
+
+    def having(self, outcome: Outcome) -> list[Check]:
+        return [check for check in self.checks if check.outcome is outcome]
+
+
+def tally(checks: Iterable[Check]) -> Counter[Outcome]:
+    return Counter(check.outcome for check in checks)

@@ -1,0 +1,84 @@
+"""A report as one HTML page that needs no script and no other file."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+import jinja2
+
+from atf.report import words
+from atf.report.model import Check, Evidence, Finding, Hold, Mark, Outcome, Report, Shape, tally
+from atf.report.text import one_line
+from atf.slurm import hostlist
+
+_MOST_BARS = 40
+
+
+def render(report: Report) -> str:
+    failures = [*report.having(Outcome.WRONG), *report.having(Outcome.COULD_NOT_CHECK)]
+    anchors = {check.id: f"failure-{number}" for number, check in enumerate(failures, 1)}
+    # From a wrong GPU to the first check that says so.
+    blame = {
+        (check.shape, node, gpu): anchors[check.id]
+        for check in reversed(failures)
+        for node, gpus in (check.evidence or Evidence()).wrong_gpus.items()
+        for gpu in gpus
+    }
+    shapes = sorted(report.shapes, key=_is_sound)
+    return _template().render(
+        report=report,
+        failures=failures,
+        anchors=anchors,
+        blame=blame,
+        shapes=shapes,
+        shape_numbers={shape.id: number for number, shape in enumerate(shapes, 1)},
+    )
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        one_line=one_line,
+        hostlist=hostlist.compress,
+        css=lambda member: member.value.replace(" ", "-"),
+    )
+    environment.globals.update(
+        words=words,
+        tally=tally,
+        Outcome=Outcome,
+        Mark=Mark,
+        lanes=_lanes,
+        bearing_on=_bearing_on,
+        is_sound=_is_sound,
+    )
+    return environment.get_template("page.html")
+
+
+def _is_sound(shape: Shape) -> bool:
+    return not any(words.marked(shape, Mark.WRONG).values())
+
+
+def _lanes(evidence: Evidence) -> dict[tuple[str, int], list[Hold]]:
+    """The holds by GPU. Where they are too many to draw, those of the wrong GPUs come first."""
+    lanes: dict[tuple[str, int], list[Hold]] = {}
+    holds = evidence.holds
+    if len(holds) > _MOST_BARS:
+        wrong = [hold for hold in holds if hold.gpu in evidence.wrong_gpus.get(hold.node, ())]
+        holds = (wrong or holds)[:_MOST_BARS]
+    for hold in sorted(holds, key=lambda hold: (len(hold.node), hold.node, hold.gpu, hold.start)):
+        lanes.setdefault((hold.node, hold.gpu), []).append(hold)
+    return lanes
+
+
+def _bearing_on(check: Check, findings: Sequence[Finding]) -> list[Finding]:
+    nodes = set(check.evidence.nodes if check.evidence else ())
+    return [each for each in findings if not (nodes and each.nodes) or nodes & set(each.nodes)]

@@ -1,0 +1,74 @@
+"""Makes text from clusters and tests safe to keep and to show."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+HIDDEN = "[hidden]"
+
+# Control characters, what reorders text on a screen, and what UTF-8 or XML cannot carry.
+_UNSAFE = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
+_SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|JWT|API_?KEY|[_-]KEY(?![A-Z])", re.I)
+_RELATED_NAME = re.compile(r"(SLURMD?|CUDA|ROCR|ZE|GPU)_")
+_SETTING = re.compile(r"(?<![\w-])([\w-]{1,80})(=|': ')((?:(?!\\n)[^\s'\"])+)")
+_WEB_TOKEN = re.compile(r"eyJ[\w-]{5,2000}\.[\w-]{5,}\.[\w-]*")
+_CUT_WORD = re.compile(r"(?<=\.\.\.)[\w+/-]{6,}|(?<![\w+/-])[\w+/-]{6,}(?=\.\.\.)")
+_SHORTEST_SECRET = 8
+
+
+def plain(text: str) -> str:
+    """With everything that a terminal would act upon, or a file not hold, spelled out."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def one_line(text: str, width: int) -> str:
+    line = " ".join(plain(text).split())
+    return line if len(line) <= width else line[: width - 3] + "..."
+
+
+class Censor:
+    """Hides secrets and unrelated variables. atf reads none, but a test's message may quote any."""
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._secrets = [
+            value
+            for name, value in sorted(environ.items(), key=lambda item: -len(item[1]))
+            if _SECRET_NAME.search(name) and len(value) >= _SHORTEST_SECRET
+        ]
+        # As `env` prints them, and as Python does.
+        self._unrelated = {
+            f"{name}{sign}{value}": f"{name}{sign}{HIDDEN}"
+            for name, value in environ.items()
+            for sign in ("=", "': '")
+            if value and not _RELATED_NAME.match(name)
+        }
+
+    def without_secrets(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, HIDDEN).replace(repr(secret)[1:-1], HIDDEN)
+        return text
+
+    def __call__(self, text: str) -> str:
+        text = self.without_secrets(text)
+        if "=" in text or "': '" in text:
+            for setting, hidden in self._unrelated.items():
+                if setting in text:
+                    whole = rf"(?:(?<!\w)|(?<=\\n)){re.escape(setting)}(?!\w)"
+                    text = hidden.join(re.split(whole, text))
+            text = _SETTING.sub(_hide_if_secret, text)
+        if "..." in text:  # pytest shortens long values, and leaves their two ends
+            text = _CUT_WORD.sub(self._hide_if_part_of_secret, text)
+        return plain(_WEB_TOKEN.sub(HIDDEN, text))
+
+    def _hide_if_part_of_secret(self, word: re.Match[str]) -> str:
+        return HIDDEN if any(word[0] in secret for secret in self._secrets) else word[0]
+
+
+def _hide_if_secret(setting: re.Match[str]) -> str:
+    name, sign, value = setting.groups()
+    if _SECRET_NAME.search(name):
+        return f"{name}{sign}{HIDDEN}"
+    return f"{name}{sign}{_SETTING.sub(_hide_if_secret, value) if len(value) < 500 else value}"
