@@ -120,6 +120,13 @@ def test_batch_script_sees_the_devices_of_the_first_node_only(cluster, nodes):
     assert job.devices == job.allocations[job.task.node.name].gpus
 
 
+def test_gpu_job_has_no_percentage(cluster, node):
+    """A job of a whole GPU is not limited to a part of it."""
+    job = cluster.srun(gres="gpu:1", node=node)
+
+    assert (job.percentage, job.task.shards) == (None, None)
+
+
 def test_salloc_sets_no_device_variable(cluster, node):
     """salloc's shell runs on the submit host, where the job has no GPU."""
     job = cluster.salloc(gres="gpu:1", node=node)

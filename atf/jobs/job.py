@@ -40,6 +40,7 @@ class Job(Holder):
         self._endings_before = roster.endings
         self._watch = QueueWatch(self)
         self._is_suspended = False
+        self._is_released = False
         self._ending: str | None = None
 
     @property
@@ -133,6 +134,15 @@ class Job(Holder):
 
     def __str__(self) -> str:
         return f"job {self._id or '`' + shlex.join([self.command, *self._request.argv]) + '`'}"
+
+    @property
+    def _should_be_running(self) -> bool:
+        # One that was released runs until it answers.
+        return not self._is_over or (self._is_released and bool(self._gate.unreleased()))
+
+    def _tell_to_end(self, exit_code: int = 0) -> None:
+        self._is_released = True
+        super()._tell_to_end(exit_code)
 
     def _control(self, verb: str) -> None:
         argv = ["scontrol", verb, self.started().id]

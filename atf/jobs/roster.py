@@ -137,11 +137,12 @@ class Roster:
 
     def disturbance(self) -> str | None:
         """What has befallen the running jobs or their nodes from outside the test, if anything."""
-        jobs = {job.id: job for job in self.jobs if job._holds and not job._is_over}
+        jobs = {job.id: job for job in self.jobs if job._holds and job._should_be_running}
         states = self._states(jobs)
         for job_id, job in jobs.items():
             expected = "SUSPENDED" if job._is_suspended else "RUNNING"
-            if (state := states.get(job_id, "gone")) not in (expected, "CONFIGURING"):
+            state = states.get(job_id, "gone")
+            if state not in (expected, "CONFIGURING") and job._should_be_running:
                 return f"{job} on {', '.join(job.allocations)} is {state}, though it was not ended"
         return self._node_trouble()
 

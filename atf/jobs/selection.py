@@ -11,6 +11,8 @@ from atf.jobs.cluster import Cluster
 from atf.jobs.holder import WorkFolderUnseen
 from atf.jobs.roster import Roster
 from atf.slurm import hostlist, queries
+from atf.slurm.gres import total
+from atf.slurm.records import NodeRecord
 
 # On a large cluster these few usually do, which spares the controller a list of all.
 _FIRST_LOOK = 16
@@ -70,5 +72,11 @@ def _sort_out(provider: Provider, nodes: list[Node]) -> tuple[list[Node], list[N
     up.sort(key=lambda node: "POWERED_DOWN" in records[node.name].states)
     taken = set(Roster(provider).used_by_others(records.values()))
     busy = [node for node in up if node.name in taken]
-    busy.sort(key=lambda node: records[node.name].number("CPUAlloc") / node.cpus)
+    busy.sort(key=lambda node: _load(records[node.name]))
     return [node for node in up if node.name not in taken], busy, troubles
+
+
+def _load(record: NodeRecord) -> tuple[bool, int, int]:
+    """Least for a node that has a free CPU and the most free GPUs."""
+    free_cpus = record.number("CPUTot") - record.number("CPUAlloc")
+    return not free_cpus, total(record.gres_used, "gpu") - total(record.gres, "gpu"), -free_cpus

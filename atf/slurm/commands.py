@@ -118,7 +118,7 @@ class Slurm:
             return self._start(argv, subprocess.DEVNULL, output, output, cwd, None)
 
     def query(self, *argv: str, absent: str | None = None) -> str:
-        """The output of a status query; empty if it fails with the words `absent`."""
+        """The output of a status query; empty if it fails with words that match `absent`."""
         deadline = time.monotonic() + self.outage
         while True:
             self._wait_for_turn()
@@ -128,7 +128,7 @@ class Slurm:
                 raise ControllerDown(f"the controller does not answer: {error}") from None
             if result.ok:
                 return result.stdout
-            if absent and absent in result.stderr + result.stdout:
+            if absent and re.search(absent, result.stderr + result.stdout):
                 return ""
             if not is_unreachable(result.stderr + result.stdout):
                 raise CouldNotCheck(str(result))

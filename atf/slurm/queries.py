@@ -56,7 +56,8 @@ def jobs(slurm: Slurm, job_id: str) -> list[JobRecord]:
 
 
 def steps(slurm: Slurm, job_or_step_id: str) -> list[StepRecord]:
-    text = slurm.query("scontrol", "show", "step", job_or_step_id, absent="not found")
+    absent = f"not found|{_NO_SUCH_JOB}"
+    text = slurm.query("scontrol", "show", "step", job_or_step_id, absent=absent)
     return StepRecord.parse_all(text)
 
 
