@@ -8,6 +8,7 @@ from atf import needs
 
 from .support import (
     EVERY_GPU_SHARED,
+    NO_STEP,
     NO_SUCH_NODE,
     ONE_GPU_PER_REQUEST,
     all_gpus,
@@ -178,3 +179,24 @@ def test_overlapping_step_has_the_gpus_far_from_its_cpus(cluster, node, known_de
     loses_some = set() < set(step.devices) < set(all_gpus(node))
     known_defect("overlap-step-loses-remote-gpu", shows=loses_some)
     assert step.devices == all_gpus(node)
+
+
+@needs(nodes=2, gpus=2)
+def test_overlapping_step_has_all_the_gpus_that_it_asks_for(cluster, nodes, known_defect):
+    """--gpus is a total that a step gets in full, also with --overlap on several nodes."""
+    job = cluster.salloc(gres="gpu:2", nodes=nodes)
+    step = job.step(overlap=True, nodes=2, ntasks=2, gpus=4)
+
+    counts = [len(task.devices) for task in step.tasks]
+    known_defect("overlap-step-short-of-gpus", shows=counts == [1, 2])
+    assert counts == [2, 2]
+
+
+@needs(nodes=2, gpus=3)
+def test_overlapping_step_can_ask_for_one_gpu_a_node(cluster, nodes, known_defect):
+    """A step of --overlap may ask with --gpus for as many GPUs as it has nodes."""
+    job = cluster.salloc(gres="gpu:3", nodes=nodes)
+    step = job.step(overlap=True, nodes=2, ntasks=2, gpus=2)
+
+    known_defect("overlap-step-gpus-refused", shows=is_refused(step, NO_STEP))
+    assert [len(task.devices) for task in step.tasks] == [1, 1]

@@ -212,6 +212,23 @@ _DEFECTS = (
         workaround="Jobs can ask for CPUs on every socket that their GPUs belong to.",
     ),
     Defect(
+        "overlap-step-short-of-gpus",
+        "A step of --overlap and --gpus on several nodes gets one GPU of the first, however many "
+        "it needs.",
+        seen_on=_ALL,
+        traits=(Trait.SEVERAL_GPUS,),
+        workaround="Such steps can ask with --gres instead.",
+    ),
+    Defect(
+        "overlap-step-gpus-refused",
+        "A step of --overlap on several nodes is refused if its --gpus are fewer than its job has "
+        "on one node.",
+        seen_on=("22.05.8", "24.11.5"),
+        gone_by="26.05.5",
+        traits=(Trait.SEVERAL_GPUS,),
+        workaround="Such steps can ask with --gres instead.",
+    ),
+    Defect(
         "gpu-bind-none-hides-devices",
         "With --gpu-bind=none, the tasks of a step of several see no GPU at all.",
         seen_on=("22.05.8",),

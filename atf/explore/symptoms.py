@@ -118,6 +118,27 @@ def _overlap_step_loses_remote_gpu(case: Case) -> bool:
     return lacks and sum(_is_remote(hold, gpu) for gpu in held - seen) >= asked - len(seen)
 
 
+def _overlap_step_short_of_gpus(case: Case) -> bool:
+    """It has one GPU of its first node, and all that the job has on the others."""
+    first, *others = case.violation.holds
+    if case.rule != "grant" or not (others and _is_overlapping_total(case)):
+        return False
+    seen = [len(hold.views[0].devices) for hold in (first, *others)]
+    due = [1, *(len(hold.allocation.gpus) for hold in others)]
+    return seen == due and sum(seen) < total(first.request.per_job, "gpu")
+
+
+def _overlap_step_gpus_refused(case: Case) -> bool:
+    request = case.hold.request
+    nodes, asked = int(request.options.get("nodes", 1)), total(request.per_job, "gpu")
+    is_few = 1 < nodes <= asked < len(case.hold.allocation.gpus)
+    return case.rule == "refused" and _is_overlapping_total(case) and is_few
+
+
+def _is_overlapping_total(case: Case) -> bool:
+    return not case.is_job and case.hold.request.has("overlap") and case.hold.request.has("gpus")
+
+
 def _is_remote(hold: Hold, gpu: int) -> bool:
     """Whether the job has none of the cores that gres.conf names for this GPU."""
     cores = {cpu // hold.node.threads for cpu in hold.allocation.cpus}
@@ -206,4 +227,6 @@ SIGNS: dict[str, Callable[[Case], bool]] = {
     "split-share-over-100-percent": _split_share_over_100_percent,
     "step-loses-gpu-of-other-socket": _step_loses_gpu_of_other_socket,
     "overlap-step-loses-remote-gpu": _overlap_step_loses_remote_gpu,
+    "overlap-step-short-of-gpus": _overlap_step_short_of_gpus,
+    "overlap-step-gpus-refused": _overlap_step_gpus_refused,
 }
