@@ -104,6 +104,8 @@ class Sandbox(Provider):
             try:
                 records = queries.nodes(self.slurm).values()
             except CouldNotCheck:
+                # A dying controller drops its connections a moment before it is seen to end.
+                happens(lambda: self.keeper.has_ended("slurmctld"), 5)
                 self.keeper.check()
                 raise
             # A node that the controller rejects has registered too. Its state tells why.
