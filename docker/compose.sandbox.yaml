@@ -5,7 +5,8 @@ services:
     image: ${ATF_IMAGE:-slurm-atf-suite:24.11}
     command: [sleep, infinity]
     init: true
-    dns_opt: ["timeout:1"]
+    # There is no other host, and the engine would leave each question for one unanswered.
+    dns_opt: ["attempts:0"]
     security_opt: ["no-new-privileges:true"]
     ulimits: {nofile: 8192}
     tmpfs: ["/tmp:exec,mode=1777"]

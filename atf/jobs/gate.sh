@@ -33,6 +33,7 @@ signal() {
     [ -e "$folder/exit.$1" ] || { read -r pid <"$folder/pid.$1" && kill -s "$2" "$pid"; } 2>/dev/null
 }
 
+# shellcheck disable=SC2317  # the trap calls it
 leave() {
     for command in $commands; do signal "$command" TERM; done
 }
