@@ -34,7 +34,11 @@ def write(finding: Finding, parent: Path) -> Path:
 def timeline(finding: Finding) -> str:
     """Each operation with Slurm's answers, and with the rules that it broke."""
     unshown, lines = standalone.unshown_variables(finding.timeline), []
+    untold = finding.violations
     for number, event in enumerate(finding.timeline, 1):
+        # A violation lasts, and is judged anew after every operation.
+        wrong = [each for each in untold if str(each) in map(str, event.violations)]
+        untold = [each for each in untold if each not in wrong]
         lines.append(
             f"{number:2}. {event.time - finding.timeline[0].time:6.2f} s  {event.operation}"
         )
@@ -43,7 +47,7 @@ def timeline(finding: Finding) -> str:
             *[f"not granted: {event.refusal}"] * bool(event.refusal),
             *(f"job {name} has: {gres}" for name, gres in event.given.items()),
             *(f"a task sees: {told}" for told in event.told_without(unshown)),
-            *(f"WRONG, {text}" for text in dict.fromkeys(map(str, event.violations))),
+            *(f"WRONG, {violation}" for violation in wrong),
         ]
         lines += [textwrap.indent(answer, " " * 16) for answer in answers]
     return "\n".join(lines)

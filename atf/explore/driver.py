@@ -35,7 +35,7 @@ _NO_ROOM = ("Resources", "Priority", "BadConstraints")
 
 
 class Rejected(BadInput):
-    """Slurm does not accept the shape."""
+    """The shape cannot be searched."""
 
 
 @dataclass(eq=False)
@@ -72,12 +72,15 @@ class Driver:
         self.nodes = sandbox.inventory.nodes
         self.jobs: dict[str, Running] = {}
         self.steps: dict[str, Running] = {}
+        self._unlimited = promises.unlimited_nodes(sandbox.inventory)
         self._console = console
         self._tasks = Tasks(sandbox.workspace.path, sandbox.slurm)
         self._ended: list[Hold] = []
         self._begun = time.monotonic()
         if troubles := [node.record.trouble for node in self.nodes.values() if node.record.trouble]:
             raise Rejected(f"Slurm rejects the configuration: {'; '.join(troubles)}")
+        if "cons_tres" not in (select := sandbox.inventory.config.get("selecttype", "")):
+            raise Rejected(f"the search needs select/cons_tres, and this cluster has {select}")
 
     @property
     def holds(self) -> list[Hold]:
@@ -170,7 +173,7 @@ class Driver:
         else:
             event.refusal = _refusal(result.stderr)
         if event.refusal and not self.jobs:
-            event.violations += promises.job_fits(operation, self.nodes, event.refusal)
+            event.violations += promises.job_fits(operation, self._unlimited, event.refusal)
 
     def _await_start(self, job: Running, event: Event) -> None:
         def is_decided() -> bool:
@@ -215,7 +218,7 @@ class Driver:
         self._await_start(job, event)
         if event.refusal and not self.jobs:
             again = Operation(Verb.SUBMIT, job.name, job.request)
-            event.violations += promises.job_fits(again, self.nodes, event.refusal)
+            event.violations += promises.job_fits(again, self._unlimited, event.refusal)
 
     def _await_end(self, jobs: list[Running]) -> list[NodeRecord]:
         nodes: list[NodeRecord] = []

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from atf.checks.rules import Violation
+from atf.cluster.inventory import Inventory
 from atf.cluster.node import Node
 from atf.errors import Wrong
 from atf.explore.operations import Operation
@@ -12,6 +13,11 @@ from atf.jobs.history import Hold
 from atf.jobs.request import Request
 from atf.slurm.gres import SHARED, Allocation, Gres, total
 from atf.slurm.records import NodeRecord
+
+_LIMITS = (
+    "defcpupergpu", "jobdefaults", "maxcpuspernode", "maxcpuspersocket", "maxmempercpu",
+    "maxmempernode",
+)  # fmt: skip
 
 
 def job_fits(operation: Operation, nodes: Mapping[str, Node], refusal: str) -> Iterator[Violation]:
@@ -30,6 +36,13 @@ def job_fits(operation: Operation, nodes: Mapping[str, Node], refusal: str) -> I
         yield Violation(
             "refused", text, (Hold(operation.name, able[0], request, (), Allocation()),)
         )
+
+
+def unlimited_nodes(inventory: Inventory) -> Mapping[str, Node]:
+    """No nodes, where a default or a limit of a twin's site may be the reason for any refusal."""
+    settings = [inventory.config, *inventory.partitions.values()]
+    values = (value for each in settings for key, value in each.items() if key.lower() in _LIMITS)
+    return inventory.nodes if set(values) <= {"UNLIMITED", "0", "(null)"} else {}
 
 
 def step_fits(
@@ -140,16 +153,11 @@ def _fits(
 
 
 def _site_allows(request: Request, node: Node) -> bool:
-    """Whether no limit or default of a twin's site can be the reason for a refusal."""
+    """Whether a twin's site has what this request takes, beside GPUs."""
     most = node.config.get("maxnodes", "")
     if most.isdecimal() and int(most) < int(request.options.get("nodes", 1)):
         return False
-    limits = ("jobdefaults", "maxcpuspernode", "maxcpuspersocket", "maxmempercpu", "maxmempernode")
-    if any(node.config.get(key, "UNLIMITED") not in ("UNLIMITED", "0") for key in limits):
-        return False
-    by_tres = "cons_tres" in node.config.get("selecttype", "")
-    is_plain = not (request.shares or request.has("gpus", "gpus-per-node"))
-    return int(request.options.get("cpus-per-task", 1)) <= node.cpus and (by_tres or is_plain)
+    return int(request.options.get("cpus-per-task", 1)) <= node.cpus
 
 
 def _named_types(request: Request) -> set[str | None]:

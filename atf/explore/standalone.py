@@ -41,7 +41,9 @@ def script(about: str, timeline: Sequence[Event], files: dict[str, str]) -> str:
         "SCENARIO": textwrap.indent("\n\n".join(paragraphs), "    "),
         "UNSHOWN": "|".join(unshown),
         "DEVICES": shlex.join(devices),
-        "NODES": shlex.join(re.findall(r"^NodeName=(\S+)", files["slurm.conf"], re.MULTILINE)),
+        "NODES": shlex.join(
+            re.findall(r"^NodeName=(\S+).*@PORT@", files["slurm.conf"], re.MULTILINE)
+        ),
         "TASK": commands.TASK.rstrip(),
         "SCRUBBED": " ".join(SCRUBBED_NAMES),
     }

@@ -6,6 +6,7 @@ import pytest
 
 from atf.checks.defects import DEFECTS
 from atf.checks.rules import judge
+from atf.cluster.inventory import Inventory
 from atf.cluster.node import Node
 from atf.explore import promises
 from atf.explore.events import Event
@@ -32,10 +33,9 @@ def record(gres="", used=""):
 
 @pytest.fixture
 def node_of(tmp_path):
-    def node_of(gres, *lines, **config):
+    def node_of(gres, *lines):
         (tmp_path / "gres.conf").write_text("\n".join(lines))
-        config = {"selecttype": "select/cons_tres", **config}
-        return Node(record(gres), config, GresConf.read(tmp_path / "gres.conf"))
+        return Node(record(gres), {}, GresConf.read(tmp_path / "gres.conf"))
 
     return node_of
 
@@ -84,8 +84,13 @@ def test_refusal_is_wrong_only_if_the_request_plainly_fits(node_of, options, fit
     assert bool(refusal(node_of("gpu:a:2,gpu:b:1,mps:300"), **options)) == fits
 
 
-def test_limit_of_a_site_excuses_a_refusal(node_of):
-    assert refusal(node_of("gpu:2", jobdefaults="DefCpuPerGPU=64"), gres="gpu:1") == []
+@pytest.mark.parametrize(
+    ("partition", "count"),
+    [({"MaxCPUsPerNode": "UNLIMITED", "JobDefaults": "(null)"}, 1), ({"MaxCPUsPerNode": "2"}, 0)],
+)
+def test_limit_of_a_site_excuses_a_refusal(node_of, partition, count):
+    inventory = Inventory(NEW, {}, {"gpu": partition}, {"n1": node_of("gpu:2")})
+    assert len(promises.unlimited_nodes(inventory)) == count
 
 
 def test_step_is_due_in_an_idle_job_only(node_of):

@@ -108,6 +108,14 @@ def test_every_kind_of_operation_is_performed_and_scripted(operations, tmp_path)
     assert happens(lambda: not started_by(tmp_path), 20), started_by(tmp_path)
 
 
+def test_refusal_of_what_fits_is_a_violation(operations):
+    with driving(Generated("gpu:1").shape()) as slurm:
+        slurm.sandbox.slurm.run(["salloc", "--no-shell", "--gres=gpu:1"])  # as if it had leaked
+        (event,) = play(slurm, operations("allocate A gres=gpu:1"))
+
+    assert [violation.rule for violation in event.violations] == ["refused"]
+
+
 def test_violation_that_does_not_repeat_is_unconfirmed(monkeypatch, tmp_path):
     once = [[Violation("fluke", "seen once", ())]]
     monkeypatch.setattr(driver, "judge", lambda holds: once.pop() if once else [])
@@ -142,7 +150,19 @@ def test_scenario_that_cannot_be_run_is_no_pass(monkeypatch):
     assert tally.troubles == ["on 1 x gpu:1; CR_CPU: the node is gone"]
 
 
-def test_shape_that_slurm_rejects_is_bad_input():
-    shape = Shape((NodeShape(count=1, gres="gpu:2", gres_conf=["Name=gpu File={dev}/gpu0"]),))
-    with pytest.raises(driver.Rejected, match="lower than configured"), driving(shape):
+@pytest.mark.parametrize(
+    ("shape", "words"),
+    [
+        (Shape((NodeShape(1, "gpu:2", gres_conf=["Name=gpu File={dev}/gpu0"]),)), "lower than"),
+        (
+            Shape(
+                (NodeShape(1, "gpu:1"),),
+                {"SelectType": "select/linear", "SelectTypeParameters": ""},
+            ),
+            "needs select/cons_tres",
+        ),
+    ],
+)
+def test_shape_that_cannot_be_searched_is_bad_input(shape, words):
+    with pytest.raises(driver.Rejected, match=words), driving(shape):
         pass
