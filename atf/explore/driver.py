@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 import subprocess
 import time
 from collections.abc import Callable, Iterator
@@ -22,15 +21,10 @@ from atf.explore.tasks import Tasks, variables, views_by_node
 from atf.jobs import history
 from atf.jobs.history import Hold
 from atf.jobs.request import Request
-from atf.slurm.commands import is_unreachable, stop
-from atf.slurm.records import JobRecord, NodeRecord
+from atf.slurm.commands import stop
+from atf.slurm.records import NodeRecord
 
 _PATIENCE = 30
-_GRANT = re.compile(r"^\s+Nodes=(\S+) CPU_IDs=.* GRES=(\S*)", re.MULTILINE)
-_JOB_ID = re.compile(r"(?:^|Granted job allocation )(\d+)$", re.MULTILINE)
-_TURNED_DOWN = re.compile(
-    r"(?:allocate resources|allocate failed|submission failed|create step for job \d+): (.+)"
-)
 _NO_ROOM = ("Resources", "Priority", "BadConstraints")
 
 
@@ -167,11 +161,11 @@ class Driver:
         if is_batch:
             self._tasks.prepare(operation.name)
         result = self.sandbox.slurm.run(commands.launch(operation), cwd=self._tasks.folder)
-        if result.ok and (granted := _JOB_ID.search(result.stdout + result.stderr)):
-            job = Running(operation.name, granted[1], operation.request, is_batch=is_batch)
+        if result.ok and (job_id := commands.job_id(result.stdout + result.stderr)):
+            job = Running(operation.name, job_id, operation.request, is_batch=is_batch)
             self._await_start(job, event)
         else:
-            event.refusal = _refusal(result.stderr)
+            event.refusal = commands.refusal(result.stderr)
         if event.refusal and not self.jobs:
             event.violations += promises.job_fits(operation, self._unlimited, event.refusal)
 
@@ -191,7 +185,7 @@ class Driver:
         if job.is_batch:
             self._wait(f"the script of job {job.name}", lambda: bool(self._tasks.told(job.name)))
             event.told = self._tasks.told(job.name)
-        event.given[job.name] = _given(record)
+        event.given[job.name] = commands.given(record)
         views = views_by_node(event.told, self.nodes, in_step=False)
         job.holds = [
             Hold(job.name, self.nodes[name], job.request, views.get(name, []), allocation)
@@ -251,7 +245,7 @@ class Driver:
             if len(self._tasks.told(name)) >= tasks:
                 return True
             if srun.poll() is not None:
-                event.refusal = _refusal(log.read_text(errors="replace"))
+                event.refusal = commands.refusal(log.read_text(errors="replace"))
             elif look.is_due() and self._console.is_waiting(job.id, srun.pid):
                 event.refusal = "it waits"
             return bool(event.refusal)
@@ -290,7 +284,7 @@ class Driver:
             record = self._console.job(job.id)
             if record.state not in ("RUNNING", "SUSPENDED"):
                 raise CouldNotCheck(f"job {job.name} is {record.state}, though nothing ended it")
-            event.given[job.name] = _given(record)
+            event.given[job.name] = commands.given(record)
             event.violations += promises.kept(job.holds, record.allocations)
 
     def _crash(self) -> Violation | None:
@@ -308,15 +302,3 @@ class Driver:
                 return
             self.sandbox.keeper.check()
         raise CouldNotCheck(f"waited {_PATIENCE} s in vain for {what}")
-
-
-def _refusal(complaint: str) -> str:
-    """Why Slurm turned a request down. Any other failure says nothing about scheduling."""
-    reason = _TURNED_DOWN.search(complaint)
-    if not reason or is_unreachable(complaint):
-        raise CouldNotCheck(f"a launch failed: {complaint.strip() or 'it gave no reason'}")
-    return reason[1].strip()
-
-
-def _given(record: JobRecord) -> str:
-    return " ".join(f"{nodes} GRES={gres}" for nodes, gres in _GRANT.findall(record.text))
