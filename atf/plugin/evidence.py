@@ -78,8 +78,8 @@ def _timeline(
             gpu,
             share,
             fraction,
-            round(hold.start - zero, 3),
-            round((hold.end or now) - zero, 3),
+            round(hold.start - zero, 6),
+            round((hold.end or now) - zero, 6),
             hold in culprits,
         )
         for hold in holds

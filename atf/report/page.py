@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import jinja2
@@ -13,7 +13,7 @@ from atf.report.model import Check, Evidence, Finding, Hold, Mark, Outcome, Repo
 from atf.report.text import one_line
 from atf.slurm import hostlist
 
-_MOST_BARS = 40
+_MOST_BARS = 24
 
 
 def render(report: Report) -> str:
@@ -57,6 +57,7 @@ def _template() -> jinja2.Template:
         Outcome=Outcome,
         Mark=Mark,
         lanes=_lanes,
+        edges=_edges,
         bearing_on=_bearing_on,
         is_sound=_is_sound,
     )
@@ -77,6 +78,19 @@ def _lanes(evidence: Evidence) -> dict[tuple[str, int], list[Hold]]:
     for hold in sorted(holds, key=lambda hold: (len(hold.node), hold.node, hold.gpu, hold.start)):
         lanes.setdefault((hold.node, hold.gpu), []).append(hold)
     return lanes
+
+
+def _edges(
+    lanes: Mapping[tuple[str, int], Sequence[Hold]],
+) -> tuple[dict[float, float], dict[float, float]]:
+    """Where each moment lies, in percent from the left and from the right.
+
+    Moments are evenly spaced: to scale, a step that was held for a millisecond would vanish.
+    """
+    holds = [hold for lane in lanes.values() for hold in lane]
+    moments = sorted({moment for hold in holds for moment in (hold.start, hold.end)})
+    left = {at: round(100 * rank / max(1, len(moments) - 1), 2) for rank, at in enumerate(moments)}
+    return left, {at: round(100 - percent, 2) for at, percent in left.items()}
 
 
 def _bearing_on(check: Check, findings: Sequence[Finding]) -> list[Finding]:
