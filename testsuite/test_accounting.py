@@ -48,7 +48,8 @@ def recorded(cluster, job, field, *steps):
             "sacct", "--noheader", "--parsable2", f"--jobs={job.id}", columns
         )
         rows = (line.split("|") for line in text.splitlines())
-        ended = {name: tres for name, state, tres in rows if state in FINAL_STATES}
+        # 22.05 may record a short job's end before its start, which brings the TRES.
+        ended = {name: tres for name, state, tres in rows if state in FINAL_STATES and tres}
         if ended.keys() >= set(wanted):
             return [gres_in(ended[name]) for name in wanted]
     raise CouldNotCheck(f"after 60 s sacct has not seen the end of {', '.join(wanted)}:\n{text}")
