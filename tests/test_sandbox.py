@@ -110,7 +110,7 @@ def test_daemon_that_will_not_start_gives_its_log(shape, daemon, words):
     "settings", [{"AuthType": "auth/none"}, {"TaskPlugin": "task/cgroup"}, {"slurmuser": "nobody"}]
 )
 def test_no_shape_reaches_out_to_the_machine(settings):
-    with pytest.raises(BadInput, match="sets .* itself"), Sandbox(Shape(settings=settings)):
+    with pytest.raises(BadInput, match=r"sets .* itself"), Sandbox(Shape(settings=settings)):
         pass
 
 

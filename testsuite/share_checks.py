@@ -5,6 +5,7 @@ import pytest
 from atf import Refused, needs
 
 from .support import (
+    EQUALLY_NEAR,
     EVEN_SHARES,
     INVALID_GRES,
     NO_STEP,
@@ -133,6 +134,7 @@ def share_checks(kind):
             having={
                 **EVEN_SHARES,
                 **TWO_SHARES,
+                **EQUALLY_NEAR,
                 "LL_SHARED_GRES off": lambda node: (
                     not node.has_setting("SelectTypeParameters", "LL_SHARED_GRES")
                 ),

@@ -125,4 +125,9 @@ ONE_GPU_PER_REQUEST = {
         not node.has_setting("SelectTypeParameters", "MULTIPLE_SHARING_GRES_PJ")
     )
 }
+EQUALLY_NEAR = {
+    "GPUs that are equally near all CPUs": lambda node: (
+        node.sockets == 1 or not any(item.sockets for item in node.record.gres)
+    )
+}
 DEVICE_VARIABLES = {"a variable for visible devices": lambda node: node.device_variables}

@@ -10,6 +10,7 @@ from atf.slurm.dialect import supports
 
 from .support import (
     DEVICE_VARIABLES,
+    EQUALLY_NEAR,
     TWO_SOCKETS,
     all_gpus,
     asking,
@@ -126,11 +127,7 @@ def test_per_task_binds_that_many_devices_to_each_task(cluster, node, typed, eac
 @needs(
     gpus=2,
     cpus=4,
-    having={
-        "GPUs that are equally near all CPUs": lambda node: (
-            not any(g.sockets for g in node.record.gres)
-        )
-    },
+    having=EQUALLY_NEAR,
 )
 def test_single_puts_that_many_tasks_on_each_device(cluster, node, typed, each, tasks, bound):
     """single:N binds every task to one GPU, and N tasks in a row to the same."""

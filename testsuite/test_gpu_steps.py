@@ -138,7 +138,7 @@ def test_exact_steps_run_side_by_side(allocate, node, typed):
 def test_overlapping_steps_see_the_same_devices(allocate, node, typed):
     """A step with --overlap shares the GPUs that another holds, and does not wait."""
     job = allocate(gres=f"gpu:{typed}2", node=node)
-    steps = [job.step().started(), job.step(overlap=True)]
+    steps = [job.step().started(), job.step(overlap=True, mem=0)]
 
     assert [step.devices for step in steps] == [job.allocation.gpus] * 2
 

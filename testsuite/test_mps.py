@@ -65,7 +65,7 @@ def test_steps_under_salloc_see_their_own_percentage(cluster, node, whole):
 def test_third_step_waits_until_a_share_is_released(cluster, node, whole):
     """A step that would oversubscribe the job's shares waits for one to end."""
     half, core = whole // 2, node.threads
-    job = cluster.salloc(gres=f"mps:{2 * half}", node=node, cpus=3 * core)
+    job = cluster.sbatch(gres=f"mps:{2 * half}", node=node, cpus=3 * core)
     first, second = (job.step(gres=f"mps:{half}", cpus=core).started() for _ in "ab")
     # There is room for a third step, so what it waits for below can only be shares.
     job.step(gres="none", cpus=core).release()

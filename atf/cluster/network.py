@@ -16,6 +16,7 @@ _PORTS = range(15000, 32000)
 @dataclass(frozen=True)
 class Network:
     address: str
+    host_resolves: bool
     parameters: list[str]
     """Slurm's `CommunicationParameters`."""
     controller_port: int
@@ -26,12 +27,12 @@ def claim(nodes: int, claims: contextlib.ExitStack) -> Network:
     """Ports for a controller and its nodes, safe from other sandboxes until `claims` closes."""
     controller, *others = (_claim_port(claims) for _ in range(nodes + 1))
     address = _own_address()
-    # These make the daemons listen on the host name's address alone, and not on every interface.
+    # The daemons then listen on the host name's address alone, and not on every interface.
     parameters = ["NoCtldInAddrAny", "NoInAddrAny"] if address else []
     if not _has_ipv4_beyond_loopback():
         # Slurm then resolves no IPv4 address at all, unless it asks for both families.
         parameters.append("EnableIPv6")
-    return Network(address or "127.0.0.1", parameters, controller, others)
+    return Network(address or "127.0.0.1", bool(address), parameters, controller, others)
 
 
 def is_listening(address: str, port: int) -> bool:

@@ -73,6 +73,7 @@ class Sandbox(Provider):
         for node in nodes:
             self._start(node, "slurmd", "-D", "-N", node, "-d", stepd)
         self._wait_for_nodes()
+        sandbox_files.let_srun_listen_anywhere(self.path)
 
     def _start(self, name: str, program: str, *arguments: object) -> None:
         self.keeper.start(name, [self._by_its_name(program), *arguments], self.slurm.environment)

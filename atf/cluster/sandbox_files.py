@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import pwd
 import re
+import socket
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -26,6 +27,7 @@ _DEFAULTS = {
 }
 # A shape's members join these lists instead of replacing them.
 _LISTS = {
+    "DebugFlags": ["NO_CONF_HASH"],
     "SlurmdParameters": ["config_overrides"],
     "SchedulerParameters": [
         "batch_sched_delay=0", "sched_min_interval=0", "sched_interval=1", "bf_interval=1",
@@ -60,7 +62,23 @@ def write(folder: Path, shape: Shape, programs: Programs, network: Network) -> N
     lines = [f"{key}={value}" for key, value in settings.items()]
     for (name, node), port in zip(nodes.items(), network.node_ports, strict=True):
         lines.append(_node_line(name, node, network.address, port))
-    (folder / "slurm.conf").write_text("\n".join([*lines, *shape.partitions, ""]))
+    partitions = list(shape.partitions)
+    host = socket.gethostname().partition(".")[0]
+    if not network.host_resolves and host not in nodes:
+        # The controller calls a waiting srun by the name of its host, and looks among nodes first.
+        lines.append(f"NodeName={host} NodeAddr={network.address} State=FUTURE")
+        real = hostlist.compress(list(nodes))
+        partitions = [re.sub(r"(?i)\bNodes=ALL\b", f"Nodes={real}", line) for line in partitions]
+    (folder / "slurm.conf").write_text("\n".join([*lines, *partitions, ""]))
+
+
+def let_srun_listen_anywhere(folder: Path) -> None:
+    """Drops NoInAddrAny once slurmd has read it.
+
+    srun would listen at the host's address, such as Debian's 127.0.1.1, and be called at 127.0.0.1.
+    """
+    conf = folder / "slurm.conf"
+    conf.write_text(conf.read_text().replace(",NoInAddrAny", ""))
 
 
 def _private_settings(folder: Path, programs: Programs, network: Network) -> dict[str, str]:

@@ -12,6 +12,7 @@ from atf.jobs.holder import ANSWER_TIMEOUT, SHOW_AND_HOLD, Holder
 from atf.jobs.request import Request
 from atf.jobs.task import Task
 from atf.slurm import queries
+from atf.slurm.dialect import supports
 
 if TYPE_CHECKING:
     from atf.jobs.job import Job
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 # A waiting step is woken within a tenth of a second once there is room for it.
 _HOPELESS_AFTER = 10
 _LAUNCH_TIMEOUT = 60
+_WAKING = "waking a step on a host that is no node"
 
 
 class Step(Holder):
@@ -87,6 +89,8 @@ class Step(Holder):
             raise Wrong(f"{self} should start, but waits for job {self.job.id}; srun said {said}")
         if waited > _LAUNCH_TIMEOUT:
             nodes = ", ".join(self.job.allocations)
+            if not supports(self._roster.provider.inventory.version, _WAKING):
+                said += f". This Slurm lacks {_WAKING}: submit from a node"
             raise CouldNotCheck(
                 f"{self} did not begin on {nodes} in {waited:.0f} s; srun said {said}"
             )

@@ -12,6 +12,7 @@ _SINCE = {
     "an --exact implied by --cpus-per-gpu": (23, 11),
     "binding in a step of one task": (23, 11),
     "no_consume in node records": (23, 2),
+    "waking a step on a host that is no node": (23, 2),
     "Flags=explicit": (23, 2),
     "LL_SHARED_GRES": (23, 11),
     "MULTIPLE_SHARING_GRES_PJ": (23, 11),

@@ -1,4 +1,4 @@
-"""Records the output that the parsers are tested on: `python tests/slurm/record.py`, per version."""
+"""Records the output that the parsers are tested on. Run it once with each version of Slurm."""
 
 import sys
 from pathlib import Path

@@ -48,12 +48,11 @@ items = st.builds(Gres, words, st.none() | words, st.integers(0, 10**9), indices
 
 @given(st.lists(items, min_size=1), st.sampled_from(["", "gres:", "gres/"]))
 def test_what_is_written_reads_back(gres, prefix):
-    text = ",".join(
-        f"{prefix}{g.name}:{g.type or '(null)'}:{g.count}(IDX:{','.join(map(str, g.indices)) or 'N/A'})"
-        for g in gres
-    )
+    def written(item):
+        indices = ",".join(map(str, item.indices)) or "N/A"
+        return f"{prefix}{item.name}:{item.type or '(null)'}:{item.count}(IDX:{indices})"
 
-    assert parse_gres(text) == gres
+    assert parse_gres(",".join(map(written, gres))) == gres
 
 
 @given(st.text("gpu:,()-/=IDXS012K "))

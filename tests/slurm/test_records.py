@@ -74,7 +74,7 @@ def test_text_that_people_write_sets_no_field(text):
 
 
 def test_config():
-    text = "Configuration data as of now\nSelectType              = select/cons_tres\nProlog = (null)\n"
+    text = "Configuration data\nSelectType   = select/cons_tres\nProlog = (null)\n"
 
     assert parse_config(text) == {"selecttype": "select/cons_tres"}
 
