@@ -1,0 +1,1 @@
+"""Measures what the suite catches: `python -m tests.detection`."""
