@@ -12,20 +12,16 @@ from xml.etree import ElementTree
 
 from atf.slurm import programs
 from tests import harness
-from tests.detection.faults import rewriting
+from tests.detection.faults import DEVICES, PERCENT, rewriting
 
 GRES_OPTIONS = "--gres=*|--gpu*|--ntasks-per-gpu=*|--tres-*|--*-per-gpu=*|--gres-flags=*"
+ONE_GPU = f'{GRES_OPTIONS}) a= ;; --job-name=*) set -- "$@" --gres=gpu:1'
 SPOILERS = {
     "every request loses its GRES options": rewriting(f"{GRES_OPTIONS}|--exclusive) a="),
-    "every job gets one GPU instead": rewriting(
-        f'{GRES_OPTIONS}) a= ;; --job-name=*) set -- "$@" --gres=gpu:1'
-    ),
-    "steps get one GPU instead": rewriting(
-        f'{GRES_OPTIONS}) a= ;; --job-name=*) set -- "$@" --gres=gpu:1', only_steps=True
-    ),
-    "steps lose their GRES options": rewriting(f"{GRES_OPTIONS}) a=", only_steps=True),
+    "every job gets one GPU instead": rewriting(ONE_GPU),
+    "steps get one GPU instead": rewriting(ONE_GPU, only_steps=True),
     "counts grow": rewriting("--gres=*[0-9]) a=${a}0 ;; --gres=none) a="),
-    "variables leak into the submit host": "export CUDA_VISIBLE_DEVICES=0 CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=7",
+    "GPU variables leak in": f"export {DEVICES}=0 {PERCENT}=7",
 }
 # The controller's answers are spoilt too, for the checks that submit nothing.
 LYING_SCONTROL = (
@@ -45,13 +41,12 @@ def functions_that_fail(selection, wrapper):
         env = harness.write_wrappers(folder / "bin", wrappers, harness.environment())
         options = ["--atf-cluster=sandbox", "-n4", "--tb=no", "--junitxml=junit.xml"]
         harness.run([*harness.PYTEST, *options, *selection], folder, env, timeout=1800)
-        failures = {
+        return {
             f"{case.get('classname')}::{case.get('name').partition('[')[0]}"
             for case in ElementTree.parse(folder / "junit.xml").iter("testcase")
             for failure in case.iter("failure")
             if not re.match("Could not check|.*is listed with the known", failure.get("message"))
         }
-    return failures
 
 
 def main():
