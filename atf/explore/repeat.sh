@@ -1,4 +1,5 @@
 #!/bin/sh
+# shellcheck disable=SC2043,SC2317,SC2329  # a list may have one member, a function no caller
 @ABOUT@
 #
 # Run it as an ordinary user, with Slurm and MUNGE on the PATH. It starts a private Slurm from the
@@ -138,6 +139,8 @@ TASK
         daemons="$daemons $!"
     done
     await is_up
+    # slurmd has read it. srun must not, for it may be called at another address than the host's.
+    sed -i 's/,NoInAddrAny//' slurm.conf
 }
 
 stop_slurm() {
@@ -154,7 +157,7 @@ stop_slurm() {
 }
 
 here=$(cd "$(dirname "$0")" && pwd)
-[ -r "$here/slurm.conf" ] && [ -r "$here/gres.conf" ] || fail "slurm.conf and gres.conf must be beside it"
+for name in slurm.conf gres.conf; do [ -r "$here/$name" ] || fail "$name must be beside it"; done
 # Nothing may lead the commands to another cluster, or change what they ask for.
 for name in $(env | sed -nE 's/^((SLURM|SBATCH|SRUN|SALLOC|SCANCEL|SCONTROL|SQUEUE)_\w*)=.*/\1/p'); do
     unset "$name"
@@ -162,7 +165,7 @@ done
 unset @SCRUBBED@
 dir=$(mktemp -d /tmp/repeat.XXXXXX) && cd "$dir" || exit 2
 export SLURM_CONF="$dir/slurm.conf" PATH="$PATH:/usr/local/sbin:/usr/sbin"
-controller= daemons= differs=
+controller='' daemons='' differs=''
 trap stop_slurm EXIT
 trap 'exit 2' HUP INT TERM
 

@@ -23,6 +23,7 @@ def configuration(sandbox: Sandbox) -> dict[str, str]:
         text = (sandbox.path / name).read_text().replace(str(sandbox.path), "@DIR@")
         text = re.sub(r"^(Slurmd?User)=.*", r"\1=@USER@", text, flags=re.MULTILINE)
         text = re.sub(r"^(PluginDir|CommunicationParameters)=.*\n", "", text, flags=re.MULTILINE)
+        text = re.sub(r"^NodeName=.* State=FUTURE\n", "", text, flags=re.MULTILINE)
         text = re.sub(r"(?<=localhost\()[\d.]+|(?<=NodeAddr=)[\d.]+", "@ADDRESS@", text)
         files[name] = re.sub(r"(?<=Port=)\d+", "@PORT@", text)
     return files
