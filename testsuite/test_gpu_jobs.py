@@ -15,6 +15,7 @@ from .support import (
     devices_by_node,
     gpus_by_socket,
     granted_by_node,
+    is_refused,
     on_two_sockets,
 )
 
@@ -139,7 +140,7 @@ def test_typed_request_gets_only_devices_of_that_type(launch, node):
 def test_job_can_ask_for_several_types(launch, node, option):
     """A list of types gives the count of each."""
     wanted = node.gpu_types[:2]
-    job = launch(node=node, **asking(option, *(f"{name}:1" for name in wanted)))
+    job = launch(node=node, cpus=1, **asking(option, *(f"{name}:1" for name in wanted)))
 
     assert types(job.allocation) == dict.fromkeys(wanted, 1)
     assert devices_by_node(job.work()) == granted_by_node(job)
@@ -177,6 +178,16 @@ def test_cpus_per_gpu_scales_the_cpus(launch, node, typed):
     assert counts(job) == [2]
     if node.max_jobs == node.cores:  # CR_Socket rounds up to whole sockets
         assert len(job.allocation.cpus) == 2 * each
+    assert len(job.allocation.cpus) >= 2 * each
+
+
+@needs(types=2, gpus=4, cores=4)
+def test_cpus_per_gpu_counts_the_gpus_of_all_types(cluster, node, known_defect):
+    """--cpus-per-gpu also serves a job of several types."""
+    each, gres = 2 * node.threads, ",".join(f"gpu:{name}:1" for name in node.gpu_types[:2])
+    job = cluster.salloc(gres=gres, cpus_per_gpu=each, node=node)
+
+    known_defect("cpus-per-gpu-refuses-several-types", shows=is_refused(job, NO_SUCH_NODE))
     assert len(job.allocation.cpus) >= 2 * each
 
 

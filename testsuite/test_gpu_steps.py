@@ -52,7 +52,7 @@ def test_step_sees_only_the_devices_that_it_asked_for(allocate, node, typed):
 def test_typed_step_sees_the_device_of_its_type(allocate, node):
     """In a job of two types, a step of one type gets the GPU that has it."""
     names = node.gpu_types[:2]
-    job = allocate(gres=",".join(f"gpu:{name}:1" for name in names), node=node)
+    job = allocate(gres=",".join(f"gpu:{name}:1" for name in names), cpus=1, node=node)
 
     for name in reversed(names):
         step = job.step(gres=f"gpu:{name}:1")

@@ -128,6 +128,14 @@ _DEFECTS = (
         workaround="Jobs can give --ntasks and --cpus-per-task.",
     ),
     Defect(
+        "cpus-per-gpu-refuses-several-types",
+        "A job of several GPU types never runs with --cpus-per-gpu, or under DefCpuPerGPU.",
+        seen_on=("24.11.5", "26.05.5"),
+        since="23.02.0",
+        traits=(Trait.SEVERAL_TYPES,),
+        workaround="Jobs can ask with --cpus-per-task instead.",
+    ),
+    Defect(
         "share-exceeds-gpu",
         "Where untyped GPUs have different share counts, a request lands on one that is too small.",
         seen_on=_ALL,

@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 
 from atf.slurm import programs
 from tests import harness
-from tests.detection.faults import DEVICES, PERCENT, rewriting
+from tests.detection.faults import rewriting
 
 GRES_OPTIONS = "--gres=*|--gpu*|--ntasks-per-gpu=*|--tres-*|--*-per-gpu=*|--gres-flags=*"
 ONE_GPU = f'{GRES_OPTIONS}) a= ;; --job-name=*) set -- "$@" --gres=gpu:1'
@@ -21,7 +21,7 @@ SPOILERS = {
     "every job gets one GPU instead": rewriting(ONE_GPU),
     "steps get one GPU instead": rewriting(ONE_GPU, only_steps=True),
     "counts grow": rewriting("--gres=*[0-9]) a=${a}0 ;; --gres=none) a="),
-    "GPU variables leak in": f"export {DEVICES}=0 {PERCENT}=7",
+    "binding is always enforced": rewriting("--gres-flags=*) a=--gres-flags=enforce-binding"),
 }
 # The controller's answers are spoilt too, for the checks that submit nothing.
 LYING_SCONTROL = (
