@@ -1,0 +1,58 @@
+"""The suite's speed in a sandbox, against its targets for two idle cores: about two minutes.
+
+The unit of the smoke tests' floor, the scheduler's tick, is measured in the same run.
+"""
+
+import statistics
+import sys
+import time
+
+from measure import Targets, passing
+
+from atf import Cluster, Sandbox
+
+SLEEPS_IN_SLURMS_OWN_TESTS = 65
+SANDBOX = "--atf-cluster=sandbox"
+
+
+def start_up():
+    begun = time.monotonic()
+    with Sandbox():
+        return time.monotonic() - begun
+
+
+def scheduler_tick():
+    """From one batch job's start to that of the next."""
+    with Sandbox() as sandbox, Cluster(sandbox) as cluster:
+        cluster.sbatch().started()
+        begun = time.monotonic()
+        for _ in range(3):
+            cluster.sbatch().started()
+        return (time.monotonic() - begun) / 3
+
+
+def main():
+    targets, tick = Targets(), scheduler_tick()
+    targets.at_most(
+        "sandbox start, median of 9", statistics.median(start_up() for _ in range(9)), 0.3, "s"
+    )
+    smoke = statistics.median(
+        passing(SANDBOX, "-m", "smoke", "testsuite/test_mps.py")[0] for _ in range(5)
+    )
+    targets.at_most("-m smoke, median of 5", smoke, round(SLEEPS_IN_SLURMS_OWN_TESTS / 15, 2), "s")
+    print(
+        f"  {SLEEPS_IN_SLURMS_OWN_TESTS / smoke:.1f} times faster than 65 s of sleeps; "
+        f"{smoke / tick:.1f} scheduler ticks of {tick:.2f} s, for 3 batch jobs"
+    )
+    for what, arguments, limit in (
+        ("test_mps.py", ["testsuite/test_mps.py"], 15),
+        ("whole suite, -n 8", ["testsuite", "-n", "8"], 60),
+    ):
+        seconds, summary = passing(SANDBOX, *arguments)
+        targets.at_most(what, seconds, limit, "s")
+        print(f"  {summary}")
+    return targets.missed
+
+
+if __name__ == "__main__":
+    sys.exit(bool(main()))
