@@ -13,7 +13,7 @@ from pathlib import Path
 
 from atf.errors import CouldNotCheck
 
-_PACKAGES = ("slurmd", "slurmctld", "slurm-client", "munge")
+_PACKAGES = ("slurmd", "slurmctld", "slurm-client", "munge", "patchelf")
 _DEADLINE = 900
 
 
@@ -26,6 +26,12 @@ def cache_folder() -> Path:
     system = [release.get("ID", "linux"), release.get("VERSION_ID"), platform.machine()]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
     return cache / "slurm-atf" / "-".join(filter(None, system))
+
+
+def library_folders(root: Path) -> list[Path]:
+    """Those of unpacked Debian packages."""
+    patterns = ("usr/lib/*-linux-*/slurm*", "usr/lib/*-linux-*", "lib/*-linux-*", "usr/lib")
+    return [folder for pattern in patterns for folder in root.glob(pattern)]
 
 
 def fetch() -> Path:
@@ -77,6 +83,7 @@ def _from_debian(scratch: Path, target: Path) -> None:
     for package in packages:
         _run(["dpkg-deb", "--extract", str(package), str(scratch / "root")], scratch)
     _drop_newer_c_library(scratch / "root")
+    _point_daemons_at_their_libraries(scratch / "root")
     (scratch / "root").rename(target)
 
 
@@ -85,6 +92,15 @@ def _drop_newer_c_library(root: Path) -> None:
     for pattern in ("libc.so.*", "libm.so.*", "libresolv.so.*", "libpthread.so.*", "libdl.so.*"):
         for library in root.rglob(pattern):
             library.unlink()
+
+
+def _point_daemons_at_their_libraries(root: Path) -> None:
+    """To run a Prolog, a daemon starts a copy of itself without LD_LIBRARY_PATH."""
+    folders = (f"$ORIGIN/../../{folder.relative_to(root)}" for folder in library_folders(root))
+    patch = [str(root / "usr/bin/patchelf"), "--force-rpath", "--set-rpath", ":".join(folders)]
+    for daemon in root.glob("usr/sbin/slurm*"):
+        if not daemon.is_symlink() and daemon.read_bytes().startswith(b"\x7fELF"):
+            _run([*patch, str(daemon)], root)
 
 
 def _from_conda_forge(scratch: Path, target: Path) -> None:

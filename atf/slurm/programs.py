@@ -55,12 +55,8 @@ class Programs:
             return environment
         _prepend(environment, "PATH", [self.paths["srun"].parent])
         # A conda environment's programs find their libraries by themselves.
-        if (self.prefix / "usr").is_dir():
-            libraries = [*self.prefix.glob("usr/lib/*-linux-*"), *self.prefix.glob("lib/*-linux-*")]
-            plugins = [self.plugin_dir] if self.plugin_dir else []
-            _prepend(
-                environment, "LD_LIBRARY_PATH", [*plugins, *libraries, self.prefix / "usr/lib"]
-            )
+        if (self.prefix / "usr").is_dir() and (libraries := fetch.library_folders(self.prefix)):
+            _prepend(environment, "LD_LIBRARY_PATH", libraries)
         return environment
 
 
