@@ -24,7 +24,8 @@ def start_up():
 def scheduler_tick():
     """From one batch job's start to that of the next."""
     with Sandbox() as sandbox, Cluster(sandbox) as cluster:
-        cluster.sbatch().started()
+        for _ in range(2):  # the first may start off the beat
+            cluster.sbatch().started()
         begun = time.monotonic()
         for _ in range(3):
             cluster.sbatch().started()

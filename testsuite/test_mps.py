@@ -18,6 +18,7 @@ def whole(node):
     return node.shares_per_gpu("mps")
 
 
+# The smoke tests' order spreads the other jobs between the three that wait for a scheduler's tick.
 @pytest.mark.smoke
 def test_job_of_a_whole_gpu_sees_its_device_at_100_percent(cluster, node, whole):
     """A job of all of a GPU's shares runs where it asked to, and sees that GPU at 100 percent."""
@@ -26,6 +27,19 @@ def test_job_of_a_whole_gpu_sees_its_device_at_100_percent(cluster, node, whole)
     assert job.task.node == node
     assert list(job.allocation.shares.values()) == [whole]
     assert seen(job) == due(whole, job, node)
+
+
+@pytest.mark.smoke
+@needs(nodes=2)
+def test_two_node_job_has_the_right_device_and_percentage_on_each(cluster, nodes):
+    """A two-node job runs a task on each node, and each sees that node's device and percentage."""
+    whole = min(node.shares_per_gpu("mps") for node in nodes)
+    job = cluster.srun(gres=f"mps:{whole}", nodes=nodes, ntasks=2)
+
+    assert sorted(task.node.name for task in job.tasks) == sorted(node.name for node in nodes)
+    assert {task.node: seen(task) for task in job.tasks} == {
+        node: due(whole, job, node) for node in nodes
+    }
 
 
 def check_whole_step_then_two_halves(job, node, whole):
@@ -52,12 +66,18 @@ def test_steps_under_sbatch_see_their_own_percentage(cluster, node, whole):
 
 
 @pytest.mark.smoke
-@needs(cores=2, having=TWO_SHARES)
-def test_steps_under_salloc_see_their_own_percentage(cluster, node, whole):
-    """A step of the whole GPU sees 100; then two of half run at once, and each sees 50."""
-    job = cluster.salloc(gres=f"mps:{whole}", node=node, cpus=2 * node.threads)
+@needs(having=TWO_SHARES)
+def test_step_of_more_shares_than_its_job_is_refused(cluster, node, whole):
+    """A step that asks for one share more than its job has is refused, and never runs."""
+    for shares in (whole, whole // 2):
+        job = cluster.salloc(gres=f"mps:{shares}", node=node)
+        step = job.step(gres=f"mps:{shares + 1}")
 
-    check_whole_step_then_two_halves(job, node, whole)
+        with pytest.raises(Refused, match=NO_STEP):
+            step.started()
+        assert not step.has_run
+        assert seen(job.step(gres=f"mps:{shares}")) == due(shares, job, node)
+        job.release()
 
 
 @pytest.mark.smoke
@@ -78,31 +98,12 @@ def test_third_step_waits_until_a_share_is_released(cluster, node, whole):
 
 
 @pytest.mark.smoke
-@needs(having=TWO_SHARES)
-def test_step_of_more_shares_than_its_job_is_refused(cluster, node, whole):
-    """A step that asks for one share more than its job has is refused, and never runs."""
-    for shares in (whole, whole // 2):
-        job = cluster.salloc(gres=f"mps:{shares}", node=node)
-        step = job.step(gres=f"mps:{shares + 1}")
+@needs(cores=2, having=TWO_SHARES)
+def test_steps_under_salloc_see_their_own_percentage(cluster, node, whole):
+    """A step of the whole GPU sees 100; then two of half run at once, and each sees 50."""
+    job = cluster.salloc(gres=f"mps:{whole}", node=node, cpus=2 * node.threads)
 
-        with pytest.raises(Refused, match=NO_STEP):
-            step.started()
-        assert not step.has_run
-        assert seen(job.step(gres=f"mps:{shares}")) == due(shares, job, node)
-        job.release()
-
-
-@pytest.mark.smoke
-@needs(nodes=2)
-def test_two_node_job_has_the_right_device_and_percentage_on_each(cluster, nodes):
-    """A two-node job runs a task on each node, and each sees that node's device and percentage."""
-    whole = min(node.shares_per_gpu("mps") for node in nodes)
-    job = cluster.srun(gres=f"mps:{whole}", nodes=nodes, ntasks=2)
-
-    assert sorted(task.node.name for task in job.tasks) == sorted(node.name for node in nodes)
-    assert {task.node: seen(task) for task in job.tasks} == {
-        node: due(whole, job, node) for node in nodes
-    }
+    check_whole_step_then_two_halves(job, node, whole)
 
 
 @pytest.mark.smoke
