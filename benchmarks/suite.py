@@ -1,6 +1,6 @@
 """The suite's speed in a sandbox, against its targets for two idle cores: about two minutes.
 
-The unit of the smoke tests' floor, the scheduler's tick, is measured in the same run.
+The smoke tests' floor is the wait of their three batch jobs, which is measured in the same run.
 """
 
 import statistics
@@ -21,19 +21,18 @@ def start_up():
         return time.monotonic() - begun
 
 
-def scheduler_tick():
-    """From one batch job's start to that of the next."""
+def batch_wait():
+    """The main and the backfill scheduler each tick once a second."""
     with Sandbox() as sandbox, Cluster(sandbox) as cluster:
-        for _ in range(2):  # the first may start off the beat
-            cluster.sbatch().started()
+        cluster.sbatch().started()
         begun = time.monotonic()
-        for _ in range(3):
+        for _ in range(4):
             cluster.sbatch().started()
-        return (time.monotonic() - begun) / 3
+        return (time.monotonic() - begun) / 4
 
 
 def main():
-    targets, tick = Targets(), scheduler_tick()
+    targets, tick = Targets(), batch_wait()
     targets.at_most(
         "sandbox start, median of 9", statistics.median(start_up() for _ in range(9)), 0.3, "s"
     )
@@ -43,11 +42,11 @@ def main():
     targets.at_most("-m smoke, median of 5", smoke, round(SLEEPS_IN_SLURMS_OWN_TESTS / 15, 2), "s")
     print(
         f"  {SLEEPS_IN_SLURMS_OWN_TESTS / smoke:.1f} times faster than 65 s of sleeps; "
-        f"{smoke / tick:.1f} scheduler ticks of {tick:.2f} s, for 3 batch jobs"
+        f"{smoke / tick:.1f} times the mean wait of a batch job ({tick:.2f} s)"
     )
     for what, arguments, limit in (
         ("test_mps.py", ["testsuite/test_mps.py"], 15),
-        ("whole suite, -n 8", ["testsuite", "-n", "8"], 60),
+        ("whole suite, -n 8", ["testsuite", "-n", "8", "--dist", "worksteal"], 60),
     ):
         seconds, summary = passing(SANDBOX, *arguments)
         targets.at_most(what, seconds, limit, "s")
