@@ -209,10 +209,9 @@ def test_every_node_names_the_bad_node_and_device(tmp_path):
     )
     with Sandbox(Shape((NodeShape(count=4),), scripts={"TaskProlog": fault})) as site:
         site.slurm.run(["scontrol", "update", "node=n4", "state=drain", "reason=xid 79"])
-        module = ROOT / "testsuite/test_every_node.py"
-        status, output = run(site, tmp_path, module, "--atf-every-node")
+        status, output = run(site, tmp_path, *ONE_CHECK, "--atf-every-node")
 
-    assert (status, "2 failed, 1 passed" in output) == (1, True), output
+    assert (status, "2 failed, 2 passed" in output) == (1, True), output
     assert "n4 is IDLE+DRAIN (xid 79" in output
     assert "n2 GPU 1: its task sees [0]" in output
     assert "n1 GPU" not in output

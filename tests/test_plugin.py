@@ -33,6 +33,15 @@ def test_auto_takes_a_sandbox_where_slurm_is_not_configured(tmp_path):
     assert f"atf cluster: sandbox, Slurm {version}" in output
 
 
+def test_auto_does_not_answer_for_a_named_partition_with_a_sandbox(tmp_path):
+    if is_configured():
+        pytest.skip("this machine is configured for a cluster")
+
+    status, output = run(tmp_path, USES_MPS, "--atf-partition=gpu")
+
+    assert (status, "Slurm is not configured here" in output) == (4, True), output
+
+
 def test_auto_attaches_where_slurm_is_configured(tmp_path):
     with Sandbox() as sandbox:
         status, output = run(tmp_path, USES_MPS, env=sandbox.environment)

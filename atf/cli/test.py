@@ -8,8 +8,8 @@ from pathlib import Path
 
 import click
 
-import atf
 from atf.slurm.fetch import cache_folder
+from atf.suite import suite_folder
 
 _INI_FILES = ("pytest.ini", ".pytest.ini", "pytest.toml", "pyproject.toml", "tox.ini", "setup.cfg")
 _TAKES_A_PATH = ("--ignore", "--deselect", "--atf-like", "--atf-workdir", "--atf-report", "-k")
@@ -19,11 +19,7 @@ _TAKES_A_PATH = ("--ignore", "--deselect", "--atf-like", "--atf-workdir", "--atf
 @click.argument("arguments", metavar="[PYTEST ARGUMENTS]", nargs=-1, type=click.UNPROCESSED)
 def command(arguments: tuple[str, ...]) -> None:
     """Run the acceptance suite. Takes pytest's arguments, as in `atf test test_mps.py -m smoke`."""
-    package = Path(atf.__file__).parent
-    # A wheel holds the suite inside the package, and a checkout beside it.
-    suite = (
-        package / "testsuite" if (package / "testsuite").is_dir() else package.parent / "testsuite"
-    )
+    suite = suite_folder()
     resolved, names_tests = [], False
     for before, argument in zip(("", *arguments), arguments, strict=False):
         test = None if before in _TAKES_A_PATH else _as_test(argument, suite)

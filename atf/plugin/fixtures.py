@@ -50,18 +50,18 @@ def pytest_configure(config: pytest.Config) -> None:
     for marker in (
         "atf: uses a Slurm cluster (set by itself)",
         "atf_needs(...): what a test needs of the cluster; write it as atf.needs(...)",
-        "atf_every_node: runs only with --atf-every-node",
         "smoke: the seven quick checks of MPS",
     ):
         config.addinivalue_line("markers", marker)
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    if not options_of(config).every_node:
-        unasked = [item for item in items if item.get_closest_marker("atf_every_node")]
-        config.hook.pytest_deselected(items=unasked)
-        items[:] = [item for item in items if item not in unasked]
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    mark_as_ours(items)
+
+
+def mark_as_ours(items: list[pytest.Item]) -> None:
+    """Marks those that use a cluster, and limits their time."""
     for item in items:
         fixture = getattr(item, "fixturenames", ())
         if "_atf_cluster" in fixture or _uses_function_api(getattr(item, "module", None)):

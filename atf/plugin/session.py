@@ -107,8 +107,7 @@ class Clusters:
         if time.monotonic() - self._last_progress < _PROGRESS_SECONDS:
             return
         self._last_progress = time.monotonic()
-        capture = self._config.pluginmanager.get_plugin("capturemanager")
-        with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
+        with _uncaptured(self._config):
             os.write(2, f"\natf: {text}\n".encode())
 
 
@@ -121,12 +120,24 @@ def clusters_of(config: pytest.Config) -> Clusters:
     return config.stash[_CLUSTERS]
 
 
+def _uncaptured(config: pytest.Config) -> contextlib.AbstractContextManager[None]:
+    capture = config.pluginmanager.get_plugin("capturemanager")
+    return capture.global_and_fixture_disabled() if capture else contextlib.nullcontext()
+
+
 def prepare(config: pytest.Config) -> None:
     """Fetches Slurm now if a sandbox will need it, where its progress can be seen."""
     if config.option.help or config.option.collectonly or clusters_of(config).is_attached:
         return
-    capture = config.pluginmanager.get_plugin("capturemanager")
-    with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
+    options = options_of(config)
+    names_a_site = options.site.options() or options.site.nodes
+    if names_a_site and options.cluster == "auto" and clusters_of(config).builds_shapes:
+        # A sandbox's pass would be taken for that cluster's.
+        raise pytest.UsageError(
+            "the --atf-* options name a partition, account, QOS, reservation or nodes, but Slurm "
+            "is not configured here. Run where it is, or give --atf-cluster=sandbox."
+        )
+    with _uncaptured(config):
         try:
             programs.provide()
         except AtfError as error:
