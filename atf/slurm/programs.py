@@ -53,7 +53,7 @@ class Programs:
         environment = dict(base)
         if self.prefix is None:
             return environment
-        _prepend(environment, "PATH", [self.paths["srun"].parent])
+        _prepend(environment, "PATH", [self.paths[name].parent for name in ("srun", "slurmd")])
         # A conda environment's programs find their libraries by themselves.
         if (self.prefix / "usr").is_dir() and (libraries := fetch.library_folders(self.prefix)):
             _prepend(environment, "LD_LIBRARY_PATH", libraries)
