@@ -11,6 +11,7 @@ from .support import (
     NO_STEP,
     NO_SUCH_NODE,
     ONE_GPU_PER_REQUEST,
+    TWO_SOCKETS,
     all_gpus,
     case,
     due,
@@ -161,32 +162,62 @@ def test_job_of_one_node_does_not_start_short_of_gpus(cluster, known_defect):
     assert granted is None
 
 
+@pytest.mark.parametrize(
+    "defect",
+    [
+        case(
+            "overlap-step-loses-remote-gpu",
+            id="one-type",
+            shape=TWO_SOCKETS,
+            having={"GPUs of one type": lambda node: len(node.gpu_types) < 2},
+        ),
+        case(
+            "overlap-step-loses-remote-type",
+            id="two-types",
+            types=2,
+            shape=sandbox_of(
+                "gpu:a100:1,gpu:h100:1",
+                "Name=gpu Type=a100 File={dev}/gpu0 Cores=0-2",
+                "Name=gpu Type=h100 File={dev}/gpu1 Cores=3-5",
+                sockets=2,
+            ),
+        ),
+    ],
+)
 @needs(
-    shape=sandbox_of(
-        "gpu:2",
-        "Name=gpu File={dev}/gpu0 Cores=0-2",
-        "Name=gpu File={dev}/gpu1 Cores=3-5",
-        sockets=2,
-    ),
     gpus=2,
     having={"GPUs on several sockets by Cores=": lambda node: len(gpus_by_socket(node)) > 1},
 )
-def test_overlapping_step_has_the_gpus_far_from_its_cpus(cluster, node, known_defect):
+def test_overlapping_step_has_the_gpus_far_from_its_cpus(cluster, node, known_defect, defect):
     """A step inherits all of its job's GPUs, also where the job has a single CPU."""
     job = cluster.salloc(gres=f"gpu:{len(node.gpus)}", node=node)
     step = job.step(overlap=True, ntasks=1)
 
-    loses_some = set() < set(step.devices) < set(all_gpus(node))
-    known_defect("overlap-step-loses-remote-gpu", shows=loses_some)
+    known_defect(defect, shows=set() < set(step.devices) < set(all_gpus(node)))
     assert step.devices == all_gpus(node)
 
 
+def has_cores(node):
+    return any(item.sockets for item in node.record.gres) or node.gpus[0].cores
+
+
+@pytest.mark.parametrize(
+    "with_cores",
+    [
+        case(False, id="plain", having={"GPUs without Cores=": lambda node: not has_cores(node)}),
+        case(True, id="cores", shape=TWO_SOCKETS, having={"GPUs with Cores=": has_cores}),
+    ],
+)
 @needs(nodes=2, gpus=2)
-def test_overlapping_step_has_all_the_gpus_that_it_asks_for(cluster, nodes, known_defect):
+def test_overlapping_step_has_all_the_gpus_that_it_asks_for(
+    cluster, nodes, known_defect, with_cores
+):
     """--gpus is a total that a step gets in full, also with --overlap on several nodes."""
     job = cluster.salloc(gres="gpu:2", nodes=nodes)
     step = job.step(overlap=True, nodes=2, ntasks=2, gpus=4)
 
+    if with_cores:
+        known_defect("overlap-step-refused-under-cores", shows=is_refused(step, NO_STEP))
     counts = [len(task.devices) for task in step.tasks]
     known_defect("overlap-step-short-of-gpus", shows=counts == [1, 2])
     assert counts == [2, 2]

@@ -55,7 +55,7 @@ def test_typed_step_sees_the_device_of_its_type(allocate, node):
     job = allocate(gres=",".join(f"gpu:{name}:1" for name in names), cpus=1, node=node)
 
     for name in reversed(names):
-        step = job.step(gres=f"gpu:{name}:1")
+        step = job.step(gres=f"gpu:{name}:1", ntasks=1)
         assert [job.allocation.gpu_types[gpu] for gpu in step.devices] == [name]
         step.release()
 

@@ -220,6 +220,22 @@ _DEFECTS = (
         workaround="Jobs can ask for CPUs on every socket that their GPUs belong to.",
     ),
     Defect(
+        "overlap-step-loses-remote-type",
+        "A step of --overlap lacks its job's GPUs of another type, where the job has no CPU on "
+        "their socket.",
+        seen_on=_ALL,
+        traits=(Trait.CORES, Trait.SEVERAL_TYPES),
+        workaround="Jobs can ask for CPUs on every socket that their GPUs belong to.",
+    ),
+    Defect(
+        "overlap-step-refused-under-cores",
+        "Where GPUs have Cores=, a step of --overlap on several nodes that asks with --gpus for "
+        "all of its job's GPUs is refused.",
+        seen_on=_ALL,
+        traits=(Trait.CORES, Trait.SEVERAL_GPUS),
+        workaround="Such steps can ask with --gres instead.",
+    ),
+    Defect(
         "overlap-step-short-of-gpus",
         "A step of --overlap and --gpus on several nodes gets one GPU of the first, however many "
         "it needs.",
