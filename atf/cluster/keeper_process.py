@@ -73,7 +73,7 @@ class _Keeper:
             argv,
             environment,
             file_actions=files,
-            setsid=True,
+            setpgroup=0,  # not setsid, which some builds of Python lack
             setsigmask=[],
             setsigdef=[signal.SIGPIPE, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT],
         )
