@@ -36,6 +36,12 @@ def library_folders(root: Path) -> list[Path]:
 
 def fetch() -> Path:
     """Fills the cache folder, whole or not at all, and returns it."""
+    if not shutil.which("apt-get"):
+        raise CouldNotCheck(
+            "Slurm's programs are missing, and only apt-get can fetch them here. Install Slurm and "
+            "MUNGE (no service need run), or use docker/run. conda-forge's Slurm will not do: it "
+            "is built without MUNGE, and a sandbox never runs without authentication."
+        )
     target = cache_folder()
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -50,8 +56,7 @@ def fetch() -> Path:
         if not target.is_dir():
             _say(f"Slurm is not installed: fetching it into {target}")
             with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-                provider = _from_debian if shutil.which("apt-get") else _from_conda_forge
-                provider(Path(scratch), target)
+                _from_debian(Path(scratch), target)
     return target
 
 
@@ -103,21 +108,6 @@ def _point_daemons_at_their_libraries(root: Path) -> None:
     for daemon in root.glob("usr/sbin/slurm*"):
         if not daemon.is_symlink() and daemon.read_bytes().startswith(b"\x7fELF"):
             _run([*patch, str(daemon)], root)
-
-
-def _from_conda_forge(scratch: Path, target: Path) -> None:
-    conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
-    if conda is None:
-        raise CouldNotCheck(
-            "Slurm's programs are missing, and neither apt-get nor micromamba, mamba or conda is "
-            "here to fetch them. Install one of those, or Slurm and MUNGE."
-        )
-    # A conda environment cannot be moved, so a link to it marks it as complete.
-    environment = target.with_name(f"{target.name}.conda")
-    shutil.rmtree(environment, ignore_errors=True)
-    channel = ["--override-channels", "-c", "conda-forge"]
-    _run([conda, "create", "-y", "-p", str(environment), *channel, "slurm", "munge"], scratch)
-    target.symlink_to(environment.name)
 
 
 def _run(argv: list[str], cwd: Path, check: bool = True) -> None:

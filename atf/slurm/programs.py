@@ -54,9 +54,7 @@ class Programs:
         if self.prefix is None:
             return environment
         _prepend(environment, "PATH", [self.paths[name].parent for name in ("srun", "slurmd")])
-        # A conda environment's programs find their libraries by themselves.
-        if (self.prefix / "usr").is_dir() and (libraries := fetch.library_folders(self.prefix)):
-            _prepend(environment, "LD_LIBRARY_PATH", libraries)
+        _prepend(environment, "LD_LIBRARY_PATH", fetch.library_folders(self.prefix))
         return environment
 
 
@@ -84,7 +82,10 @@ def _complete(prefix: Path, label: str) -> Programs:
     paths = _locate([str(prefix / folder) for folder in ("usr/sbin", "usr/bin", "sbin", "bin")])
     if missing := [name for name in _REQUIRED if name not in paths]:
         raise CouldNotCheck(f"{label} lacks {', '.join(missing)}")
-    return Programs(paths, prefix)
+    programs = Programs(paths, prefix)
+    if programs.plugin_dir is None:
+        raise CouldNotCheck(f"{label} lacks Slurm's MUNGE plugin, and a sandbox never runs without")
+    return programs
 
 
 def _locate(folders: list[str]) -> dict[str, Path]:
