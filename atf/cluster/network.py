@@ -26,7 +26,7 @@ class Network:
 def claim(nodes: int, claims: contextlib.ExitStack) -> Network:
     """Ports for a controller and its nodes, safe from other sandboxes until `claims` closes."""
     controller, *others = (_claim_port(claims) for _ in range(nodes + 1))
-    address = _own_address()
+    address = own_address()
     # The daemons then listen on the host name's address alone, and not on every interface.
     parameters = ["NoCtldInAddrAny", "NoInAddrAny"] if address else []
     if not _has_ipv4_beyond_loopback():
@@ -58,7 +58,8 @@ def _claim_port(claims: contextlib.ExitStack) -> int:
     raise CouldNotCheck(f"no free port between {_PORTS.start} and {_PORTS.stop}")
 
 
-def _own_address() -> str | None:
+def own_address() -> str | None:
+    """What the host's name resolves to, if that is an address of this machine."""
     try:
         address = socket.gethostbyname(socket.gethostname())
         with socket.socket() as probe:

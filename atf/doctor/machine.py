@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
+from atf.cluster.network import own_address
 from atf.doctor.finding import Finding, error, stopper, warning
 from atf.slurm.gresconf import GresLine
 from atf.slurm.siteconf import NodeGroup, SiteConf
@@ -28,10 +29,15 @@ _AUTODETECT_SINCE = {
 }
 
 
+@cache
+def _own_names() -> frozenset[str]:
+    host = socket.gethostname()
+    return frozenset({host, host.partition(".")[0], own_address() or host, *_LOOPBACK})
+
+
 def local_nodes(group: NodeGroup) -> tuple[str, ...]:
     """Those of the group's nodes that are this machine."""
-    host = socket.gethostname()
-    here = {host, host.partition(".")[0], *_LOOPBACK}
+    here = _own_names()
     if here.intersection(map(group.node.value, ("NodeHostname", "NodeAddr"))):
         return group.names
     return tuple(here.intersection(group.names))
