@@ -1,6 +1,7 @@
 """Runs the suite again and again with all cores kept busy, and counts the runs that pass."""
 
 import argparse
+import contextlib
 import sys
 
 from measure import busy_cores, pytest
@@ -17,10 +18,11 @@ def main():
         "kind", choices=KINDS, help="50 runs of smoke, or 20 of all in random order"
     )
     parser.add_argument("--runs", type=int)
+    parser.add_argument("--already-busy", action="store_true", help="other work keeps cores busy")
     options = parser.parse_args()
     runs, arguments = KINDS[options.kind]
     runs, passes = options.runs or runs, 0
-    with busy_cores():
+    with contextlib.nullcontext() if options.already_busy else busy_cores():
         for number in range(1, runs + 1):
             _, passed, output = pytest("--atf-cluster=sandbox", *arguments)
             passes += passed
