@@ -1,10 +1,10 @@
 """Orders of events and requests in which `atf explore` caught a released Slurm out."""
 
-import time
-
 import pytest
 
-from atf import needs
+from atf import CouldNotCheck, needs
+from atf.cluster.polling import ticks
+from atf.slurm import queries
 
 from .support import (
     EVERY_GPU_SHARED,
@@ -24,10 +24,9 @@ from .support import (
 
 def wait_until_registered(cluster, node):
     """A job launched before its node has reported to a new controller may hang for a minute."""
-    deadline = time.monotonic() + 60
-    while "SlurmdStartTime=None" in cluster.slurm.query("scontrol", "show", "node", node.name):
-        assert time.monotonic() < deadline, f"{node} did not register after the restart"
-        time.sleep(0.2)
+    looks = (queries.nodes(cluster.slurm)[node.name] for _ in ticks(60, first=0.2, longest=0.2))
+    if not any(record.has_registered for record in looks):
+        raise CouldNotCheck(f"{node} did not register after the restart")
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from atf.errors import BadInput, NotApplicable
-from atf.slurm.dialect import supports
+from atf.slurm.dialect import allocates_sockets, supports
 from atf.slurm.environment import DEVICE_VARIABLES
 from atf.slurm.gres import SHARED, Gres, parse_gres, parse_ranges, total
 from atf.slurm.gresconf import GresConf, GresLine
@@ -96,12 +96,15 @@ class Node:
         )
 
     @property
+    def is_given_by_socket(self) -> bool:
+        return allocates_sockets(self.config.get("selecttypeparameters", ""))
+
+    @property
     def max_jobs(self) -> int:
         """How many small jobs fit side by side."""
         if self.is_given_whole:
             return 1
-        by_socket = "cr_socket" in self.config.get("selecttypeparameters", "").lower()
-        return self.sockets if by_socket else self.cores
+        return self.sockets if self.is_given_by_socket else self.cores
 
     @property
     def confines_devices(self) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from atf.checks.defects import DEFECTS, Trait
 from atf.doctor.finding import Finding
+from atf.slurm.dialect import allocates_sockets
 from atf.slurm.gres import SHARED
 from atf.slurm.siteconf import NodeGroup, SiteConf
 from atf.slurm.version import Version
@@ -24,7 +25,7 @@ def check(site: SiteConf, version: Version) -> Iterator[Finding]:
     ]
     # A partition may choose its own.
     records = (site.slurm, *site.slurm.partitions)
-    by_socket = any("cr_socket" in each.value("SelectTypeParameters").lower() for each in records)
+    by_socket = any(allocates_sockets(each.value("SelectTypeParameters")) for each in records)
     for group in site.groups:
         if not group.promised("gpu"):
             continue

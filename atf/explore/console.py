@@ -86,8 +86,7 @@ class Console:
         return any(owner.endswith(f":{srun_pid}") for owner in waiting)
 
     def have_registered(self) -> bool:
-        nodes = self.nodes()
-        return not any(node.trouble or node.fields["SlurmdStartTime"] == "None" for node in nodes)
+        return all(node.has_registered and not node.trouble for node in self.nodes())
 
     def close(self) -> None:
         assert self._process.stdin

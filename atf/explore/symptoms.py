@@ -102,8 +102,7 @@ def _share_of_gpu_held_whole(case: Case) -> bool:
 
 
 def _step_loses_gpu_of_other_socket(case: Case) -> bool:
-    by_socket = "cr_socket" in case.node.config.get("selecttypeparameters", "").lower()
-    return by_socket and _overlap_step_loses_remote_gpu(case)
+    return case.node.is_given_by_socket and _overlap_step_loses_remote_gpu(case)
 
 
 def _overlap_step_loses_remote_gpu(case: Case) -> bool:

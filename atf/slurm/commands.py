@@ -79,7 +79,7 @@ class Slurm:
     ) -> None:
         self.environment = dict(environment)
         self.outage = outage
-        self.queries = 0
+        self.queries = self.commands = 0
         # A little over the even spacing, so that no second holds one query too many.
         self._spacing = 1.1 / query_rate if query_rate else 0.0
         self._next_query = 0.0
@@ -134,7 +134,6 @@ class Slurm:
                 raise CouldNotCheck(str(result))
             if time.monotonic() >= deadline:
                 self.outage = 0.0  # it has had its time: cleaning up must not wait it out again
-                self.outage = 0  # the clean-up that follows need not wait as long again
                 raise ControllerDown(f"the controller does not answer: {result}")
             time.sleep(0.5)
 
@@ -168,6 +167,7 @@ class Slurm:
             )
         except OSError as error:
             raise CouldNotCheck(f"cannot run {argv[0]}: {error.strerror}") from error
+        self.commands += 1
         if self._on_start:
             self._on_start(process.pid)
         return process

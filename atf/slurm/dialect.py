@@ -26,6 +26,10 @@ def supports(version: Version, feature: str) -> bool:
     return version >= _SINCE[feature]
 
 
+def allocates_sockets(select_type_parameters: str) -> bool:
+    return "cr_socket" in select_type_parameters.lower()
+
+
 def idle_cgroup_conf(version: Version) -> str:
     """A cgroup.conf with which slurmd leaves the machine's cgroups alone."""
     # Older versions insist on a plugin. The one for v1 does nothing until another plugin asks.

@@ -139,6 +139,11 @@ class NodeRecord:
         return frozenset(text.split("+"))
 
     @property
+    def has_registered(self) -> bool:
+        """Whether its slurmd has reported to this controller, even if only to be rejected."""
+        return self.fields["SlurmdStartTime"] != "None"
+
+    @property
     def trouble(self) -> str | None:
         """Why the node takes no jobs, in Slurm's words; None if it does."""
         if not self.states & _UNUSABLE:

@@ -19,7 +19,7 @@ def wait_until_the_nodes_have_reported(cluster):
 
     def have_reported():
         records = queries.nodes(cluster.slurm).values()
-        return all(record.fields["SlurmdStartTime"] != "None" for record in records)
+        return all(record.has_registered for record in records)
 
     assert happens(have_reported, timeout=60)
 
