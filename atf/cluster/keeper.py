@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import json
+import marshal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -67,4 +67,4 @@ class Keeper:
     def _order(self, order: Mapping[str, object]) -> None:
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError):  # `check` tells of a keeper that is gone
-            self._process.stdin.write(json.dumps(order).encode() + b"\n")
+            self._process.stdin.write(marshal.dumps(dict(order)))

@@ -1,30 +1,32 @@
 """The process that starts a sandbox's daemons, and outlives its owner just to end them.
 
-It reads orders, a JSON object a line, until its input closes, as it does however the owner ends.
-It adopts orphans, so every slurmstepd and task stays its descendant although they detach. It runs
-as a plain script on the standard library alone, since importing more would double a sandbox's
-start-up time.
+It reads orders until its input closes, as it does however the owner ends. It adopts orphans, so
+every slurmstepd and task stays its descendant although they detach. It runs as a plain script on a
+few modules, without json, pathlib and typing: those would cost as much as starting Slurm does.
 """
+# ruff: noqa: PTH123, PTH208
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
-import json
+import marshal
 import os
 import shutil
 import signal
 import sys
 import time
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import Any
 
 _PR_SET_CHILD_SUBREAPER = 36
 
 
 class _Keeper:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: str) -> None:
         self.folder = folder
         self.daemons: dict[int, str] = {}
         self.sessions: set[int] = set()
@@ -47,7 +49,7 @@ class _Keeper:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if name := self.daemons.pop(ended[0], None):
                     with contextlib.suppress(OSError):
-                        (self.folder / "log" / f"{name}.ended").touch()
+                        open(f"{self.folder}/log/{name}.ended", "w").close()
 
     def end_all(self) -> None:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -62,7 +64,7 @@ class _Keeper:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _spawn(self, name: str, argv: list[str], environment: dict[str, str]) -> int:
-        output = str(self.folder / "log" / f"{name}.out")
+        output = f"{self.folder}/log/{name}.out"
         files = [
             (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
             (os.POSIX_SPAWN_OPEN, 1, output, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600),
@@ -82,10 +84,10 @@ class _Keeper:
         """Our descendants, and the commands that the owner started for this sandbox."""
         children: dict[int, list[int]] = {}
         found = []
-        for pid in (int(name) for name in os.listdir("/proc") if name.isdecimal()):  # noqa: PTH208
+        for pid in (int(name) for name in os.listdir("/proc") if name.isdecimal()):
             with contextlib.suppress(OSError, ValueError):
-                stat = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2]
-                _, parent, _, session = stat.split()[:4]
+                stat = _read(f"/proc/{pid}/stat").rpartition(b")")[2]
+                _, parent, _, session, _ = stat.split(maxsplit=4)
                 children.setdefault(int(parent), []).append(pid)
                 # A session's id may have been reused since, so its members must prove themselves.
                 if int(session) in self.sessions and self._carries_our_configuration(pid):
@@ -97,18 +99,24 @@ class _Keeper:
 
     def _carries_our_configuration(self, pid: int) -> bool:
         mark = os.fsencode(f"SLURM_CONF={self.folder}/slurm.conf")
-        return mark in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
+        return mark in _read(f"/proc/{pid}/environ").split(b"\0")
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.read()
 
 
 def main() -> None:
-    keeper = _Keeper(Path(sys.argv[1]))
+    keeper = _Keeper(sys.argv[1])
     if ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
         sys.exit("this kernel does not let a process adopt its orphaned descendants")
     signal.signal(signal.SIGCHLD, keeper.reap)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:
-        for line in sys.stdin:
-            keeper.obey(json.loads(line))
+        with contextlib.suppress(EOFError):
+            while True:
+                keeper.obey(marshal.load(sys.stdin.buffer))
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         keeper.end_all()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import TypeVar
 
@@ -13,8 +13,9 @@ from atf.cluster.inventory import Inventory, survey
 from atf.cluster.polling import Patience
 from atf.cluster.site import Site
 from atf.cluster.workspace import Workspace
-from atf.slurm import hostlist
+from atf.slurm import hostlist, queries
 from atf.slurm.commands import Slurm
+from atf.slurm.records import NodeRecord
 
 _Self = TypeVar("_Self", bound="Provider")
 _JOB_MINUTES = 5
@@ -47,6 +48,10 @@ class Provider(abc.ABC):
     @cached_property
     def inventory(self) -> Inventory:
         return survey(self.slurm, self.site)
+
+    def look_at(self, nodes: Iterable[str], *, anew: bool = False) -> dict[str, NodeRecord]:
+        """The records of these nodes. Unless `anew`, from a look that nothing can have outdated."""
+        return queries.nodes(self.slurm, nodes)
 
     def job_options(self) -> dict[str, str]:
         """The options that every job of the run is submitted with."""

@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from atf.cluster import network, sandbox_files
@@ -20,6 +20,7 @@ from atf.errors import CouldNotCheck
 from atf.slurm import programs, queries
 from atf.slurm.commands import Slurm
 from atf.slurm.environment import CONNECTION, scrubbed
+from atf.slurm.records import NodeRecord
 
 # slurmd waits 19 s for a device file that is missing before it says so.
 _START_TIMEOUT = 60
@@ -39,11 +40,21 @@ class Sandbox(Provider):
     def __init__(self, shape: Shape | None = None) -> None:
         super().__init__(Site(queue_wait=_QUEUE_WAIT))
         self.shape = shape or Shape()
+        self._records: dict[str, NodeRecord] = {}
+        self._idle_after_command: int | None = None
 
     @property
     def environment(self) -> dict[str, str]:
         """An environment in which Slurm's commands reach this sandbox."""
         return dict(self.slurm.environment)
+
+    def look_at(self, nodes: Iterable[str], *, anew: bool = False) -> dict[str, NodeRecord]:
+        # Nobody else submits here, so idle nodes stay idle until our next command.
+        if (names := list(nodes)) and (anew or self._idle_after_command != self.slurm.commands):
+            self._records = queries.nodes(self.slurm)
+            if all(record.states == {"IDLE"} for record in self._records.values()):
+                self._idle_after_command = self.slurm.commands
+        return {name: self._records[name] for name in names if name in self._records}
 
     def restart_controller(self) -> None:
         """Stops slurmctld, which saves its state, and starts it again."""
@@ -59,7 +70,7 @@ class Sandbox(Provider):
         self.keeper = Keeper(self.path)
         cleanup.callback(self.keeper.close)
         sandbox_files.write(self.path, self.shape, self._programs, self._network)
-        self.workspace = Workspace(self.path)
+        self.workspace = Workspace(self.path, is_local=True)
         cleanup.callback(self.workspace.close)
 
         inherited = {k: v for k, v in scrubbed(os.environ).items() if k not in CONNECTION}
@@ -72,11 +83,18 @@ class Sandbox(Provider):
         stepd = self._by_its_name("slurmstepd")
         for node in nodes:
             self._start(node, "slurmd", "-D", "-N", node, "-d", stepd)
+        for node in nodes:  # cheaper to look for than to ask the controller
+            self._wait_for(node, "start", (self.path / "spool" / f"{node}.pid").exists)
         self._wait_for_nodes()
         sandbox_files.let_srun_listen_anywhere(self.path)
 
     def _start(self, name: str, program: str, *arguments: object) -> None:
-        self.keeper.start(name, [self._by_its_name(program), *arguments], self.slurm.environment)
+        # Or hwloc would load the machine's X11, OpenCL and GPU libraries into every slurmstepd.
+        environment = {
+            **self.slurm.environment,
+            "HWLOC_PLUGINS_PATH": str(self.path / "no-plugins"),
+        }
+        self.keeper.start(name, [self._by_its_name(program), *arguments], environment)
 
     def _by_its_name(self, program: str) -> Path:
         """Slurm's daemons go by their own name: started as slurmctld-wlm, one ignores all GRES."""
@@ -109,8 +127,7 @@ class Sandbox(Provider):
                 happens(lambda: self.keeper.has_ended("slurmctld"), 5)
                 self.keeper.check()
                 raise
-            # A node that the controller rejects has registered too. Its state tells why.
-            silent = [node.name for node in records if node.fields["SlurmdStartTime"] == "None"]
+            silent = [node.name for node in records if not node.has_registered]
             if not silent:
                 return
         raise CouldNotCheck(

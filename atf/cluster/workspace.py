@@ -23,7 +23,9 @@ HEARTBEAT_SECONDS = 1.0
 class Workspace:
     """`name` is unique to the run. Its jobs bear it, and its folder is `parent/.atf-work/name`."""
 
-    def __init__(self, parent: Path) -> None:
+    def __init__(self, parent: Path, *, is_local: bool = False) -> None:
+        self.is_local = is_local
+        """Whether all jobs run on this machine, and are ended with the run by other means."""
         self.name = f"atf-{secrets.token_hex(5)}"
         self.path = parent.resolve() / RUNS / self.name
         self._numbers = itertools.count(1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import time
@@ -40,6 +41,8 @@ class Gate:
             (workspace.path / "variables").write_text(" ".join(_REPORTED) + "\n")
             shutil.copyfile(Path(__file__).with_name("gate.sh"), self._script)
         (self.folder / "orders").touch()
+        if workspace.is_local:
+            os.mkfifo(self.folder / "bell.0")
 
     @property
     def argv(self) -> list[str]:
@@ -80,6 +83,10 @@ class Gate:
     def order(self, line: str) -> None:
         with (self.folder / "orders").open("a") as orders:
             orders.write(line + "\n")
+        for rank in self._ranks("bell"):
+            # A task that is not listening yet reads its orders before it first does.
+            with contextlib.suppress(OSError):
+                _ring(self.folder / f"bell.{rank}")
 
     def read(self, name: str) -> str:
         """A file that a node writes; empty until it does."""
@@ -90,6 +97,11 @@ class Gate:
     def _ranks(self, kind: str) -> set[int]:
         names = (name.partition(".") for name in os.listdir(self.folder))  # noqa: PTH208
         return {int(rank) for stem, _, rank in names if stem == kind and rank.isdecimal()}
+
+
+def _ring(bell: Path) -> None:
+    with os.fdopen(os.open(bell, os.O_WRONLY | os.O_NONBLOCK), "wb", buffering=0) as pipe:
+        pipe.write(b"\n")
 
 
 class Command:

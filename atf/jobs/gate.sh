@@ -2,6 +2,7 @@
 # The body of every job and step: reports what it was given, then obeys orders until released.
 # Usage: gate.sh FOLDER task|script
 # Files are the only channel, and each is opened anew for every look, which NFS needs to see news.
+# Where the run is on this machine, it rings a bell after each order, and no looking is needed.
 
 folder=$1
 rank=0
@@ -38,6 +39,10 @@ leave() {
     for command in $commands; do signal "$command" TERM; done
 }
 
+bell=$folder/bell.$rank
+[ -p "$bell" ] || [ ! -p "$folder/bell.0" ] || mkfifo "$bell"
+if [ -p "$bell" ]; then exec 3<>"$bell"; else bell=; fi
+
 commands=
 trap leave EXIT
 trap 'exit 143' TERM HUP INT
@@ -52,12 +57,13 @@ while read -r beat <"$folder/../heartbeat"; do
         obeyed=$number quiet=0
         [ "$target" = "$rank" ] || [ "$target" = all ] || continue
         case $verb in
-        run) commands="$commands $argument"; run "$argument" & ;;
+        run) commands="$commands $argument"; run "$argument" 3<&- & ;;
         signal) signal "$argument" "$detail" ;;
         release) : >"$folder/released.$rank"; exit "$argument" ;;
         esac
     done <"$folder/orders"
 
+    [ -z "$bell" ] || { read -r _ <&3; continue; }
     # In hundredths of a second: quick while orders come, and gentle on the node when none do.
     if [ $quiet -lt 30 ]; then pause=2; elif [ $quiet -lt 300 ]; then pause=5; else pause=20; fi
     sleep 0.$((pause / 10))$((pause % 10)) 2>/dev/null || { pause=100; sleep 1; }

@@ -37,7 +37,7 @@ class Roster:
         self.cancel([job for job in unended if job._tasks is None or job._is_over])
         self.release([job for job in unended if job._ending is None])
         used = dict.fromkeys(hold.node.name for hold in self.history.holds)
-        for record in queries.nodes(self.slurm, used).values():
+        for record in self.provider.look_at(used, anew=True).values():
             if record.trouble:
                 raise CouldNotCheck(f"during the test, node {record.trouble}")
             if record.gres_in_use and not record.number("CPUAlloc"):

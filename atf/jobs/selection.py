@@ -10,7 +10,7 @@ from atf.errors import CannotRun, CouldNotCheck, Forbidden, Refused
 from atf.jobs.cluster import Cluster
 from atf.jobs.holder import WorkFolderUnseen
 from atf.jobs.roster import Roster
-from atf.slurm import hostlist, queries
+from atf.slurm import hostlist
 from atf.slurm.gres import total
 from atf.slurm.records import NodeRecord
 
@@ -66,7 +66,7 @@ def _run_job(provider: Provider, node: Node | None, gres: str | None) -> None:
 
 def _sort_out(provider: Provider, nodes: list[Node]) -> tuple[list[Node], list[Node], list[str]]:
     """The idle nodes, the busy ones from least to most, and what ails the rest."""
-    records = queries.nodes(provider.slurm, (node.name for node in nodes))
+    records = provider.look_at(node.name for node in nodes)
     troubles = [record.trouble for record in records.values() if record.trouble]
     up = [node for node in nodes if node.name in records and not records[node.name].trouble]
     up.sort(key=lambda node: "POWERED_DOWN" in records[node.name].states)
