@@ -64,6 +64,14 @@ def is_alive(process):
         return False
 
 
+def has_ended(pid):
+    """It may be reaped between any two looks."""
+    try:
+        return not is_alive(psutil.Process(pid))
+    except psutil.NoSuchProcess:
+        return True
+
+
 def names_of(process):
     """Its name, or none if it has just ended."""
     with contextlib.suppress(psutil.NoSuchProcess):

@@ -3,7 +3,6 @@
 import os
 import time
 
-import psutil
 import pytest
 
 from atf import CouldNotCheck, Site
@@ -11,7 +10,7 @@ from atf.cluster.polling import happens
 from atf.errors import ControllerDown
 from atf.slurm.commands import CommandTimeout, Slurm
 from atf.slurm.environment import scrubbed
-from tests.harness import is_alive
+from tests.harness import has_ended
 
 
 def test_an_enclosing_job_and_personal_defaults_are_scrubbed():
@@ -41,7 +40,7 @@ def test_deadline_stops_the_command_and_its_children_and_keeps_the_output():
         Slurm(os.environ).run(["sh", "-c", "sleep 100 & echo $!; wait"], timeout=3)
 
     child = int(caught.value.result.stdout)
-    assert happens(lambda: not psutil.pid_exists(child) or not is_alive(psutil.Process(child)), 10)
+    assert happens(lambda: has_ended(child), 10)
 
 
 def test_missing_command_is_named():
