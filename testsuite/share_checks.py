@@ -20,6 +20,20 @@ from .support import (
 )
 
 
+def check_third_step_waits(allocate, node, kind):
+    half, core = node.shares_per_gpu(kind) // 2, node.threads
+    job = allocate(gres=f"{kind}:{2 * half}", node=node, cpus=3 * core)
+    first, second = (job.step(gres=f"{kind}:{half}", cpus=core).started() for _ in "ab")
+    # There is room for a third step, so what it waits for below can only be shares.
+    job.step(gres="none", cpus=core).release()
+
+    third = job.step(gres=f"{kind}:{half}", cpus=core)
+    assert third.is_waiting()
+
+    first.release()
+    assert [seen(second), seen(third)] == [due(half, job, node)] * 2
+
+
 def share_checks(kind):
     """The test class for `mps` or for `shard`."""
 

@@ -6,7 +6,7 @@ import pytest
 
 from atf import Refused, needs
 
-from .share_checks import share_checks
+from .share_checks import check_third_step_waits, share_checks
 from .support import EVEN_SHARES, EVERY_GPU_SHARED, NO_STEP, TWO_SHARES, case, due, sandbox_of, seen
 
 pytestmark = needs(mps=True)
@@ -82,19 +82,9 @@ def test_step_of_more_shares_than_its_job_is_refused(cluster, node, whole):
 
 @pytest.mark.smoke
 @needs(cores=3, having=TWO_SHARES)
-def test_third_step_waits_until_a_share_is_released(cluster, node, whole):
+def test_third_step_waits_until_a_share_is_released(cluster, node):
     """A step that would oversubscribe the job's shares waits for one to end."""
-    half, core = whole // 2, node.threads
-    job = cluster.sbatch(gres=f"mps:{2 * half}", node=node, cpus=3 * core)
-    first, second = (job.step(gres=f"mps:{half}", cpus=core).started() for _ in "ab")
-    # There is room for a third step, so what it waits for below can only be shares.
-    job.step(gres="none", cpus=core).release()
-
-    third = job.step(gres=f"mps:{half}", cpus=core)
-    assert third.is_waiting()
-
-    first.release()
-    assert [seen(second), seen(third)] == [due(half, job, node)] * 2
+    check_third_step_waits(cluster.sbatch, node, "mps")
 
 
 @pytest.mark.smoke

@@ -4,7 +4,7 @@ import pytest
 
 from atf import Refused, needs
 
-from .share_checks import share_checks
+from .share_checks import check_third_step_waits, share_checks
 from .support import (
     EVEN_SHARES,
     NO_STEP,
@@ -54,18 +54,9 @@ def test_shard_job_has_the_device_variables_of_a_gpu_job(launch, node):
 
 
 @needs(cores=3, having=TWO_SHARES)
-def test_third_step_waits_until_shards_are_released(allocate, node, whole):
+def test_third_step_waits_until_shards_are_released(allocate, node):
     """Each step is told its own shard count, and one that does not fit waits for another."""
-    half, core = whole // 2, node.threads
-    job = allocate(gres=f"shard:{2 * half}", node=node, cpus=3 * core)
-    first, second = (job.step(gres=f"shard:{half}", cpus=core).started() for _ in "ab")
-    job.step(gres="none", cpus=core).release()
-
-    third = job.step(gres=f"shard:{half}", cpus=core)
-    assert third.is_waiting()
-
-    first.release()
-    assert [seen(second), seen(third)] == [due(half, job, node)] * 2
+    check_third_step_waits(allocate, node, "shard")
 
 
 @needs(having=TWO_SHARES)
