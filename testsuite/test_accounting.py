@@ -1,4 +1,4 @@
-"""What the accounting database records of GPUs and MPS shares, and the limits that it sets on them.
+"""What the accounting database records of GPUs, MPS shares and shards, and its limits on them.
 
 These tests only read the database. Those of limits run on the throwaway cluster of
 `docker/run --profile accounting` alone, for which docker/make-accounts creates the limits.
@@ -11,18 +11,22 @@ from atf.cluster.polling import ticks
 from atf.errors import CouldNotCheck
 from atf.slurm.records import FINAL_STATES
 
-KINDS = "gpu", "mps"
+KINDS = "gpu", "mps", "shard"
 
 
-def tracks(kind):
-    def is_tracked(node):
+def needs_database(kind, *, tracking=True):
+    def suits(node):
         has_database = node.has_setting("AccountingStorageType", "accounting_storage/slurmdbd")
-        return has_database and node.has_setting("AccountingStorageTRES", f"gres/{kind}")
+        is_tracked = node.has_setting("AccountingStorageTRES", f"gres/{kind}")
+        return has_database and is_tracked == tracking
 
-    return needs(mps=kind == "mps", having={f"gres/{kind} in an accounting database": is_tracked})
+    words = f"an accounting database that {'tracks' if tracking else 'leaves out'} gres/{kind}"
+    return needs(mps=kind == "mps", shard=kind == "shard", having={words: suits})
 
 
-each_kind = pytest.mark.parametrize("kind", [pytest.param(k, marks=tracks(k)) for k in KINDS])
+each_kind = pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=needs_database(kind)) for kind in KINDS]
+)
 on_our_own_cluster = needs(
     having={
         "the limits of docker/run --profile accounting": (
@@ -57,7 +61,7 @@ def recorded(cluster, job, field, *steps):
 
 def amount(node, kind):
     """A count that a job can have, and a step half of."""
-    return 2 if kind == "gpu" else node.shares_per_gpu("mps") // 2 * 2
+    return 2 if kind == "gpu" else node.shares_per_gpu(kind) // 2 * 2
 
 
 def limit_of(cluster, holder, field, kind):
@@ -78,6 +82,15 @@ def test_job_is_recorded_with_what_it_asked_and_got(cluster, node, kind, launch)
 
     assert recorded(cluster, job, "ReqTRES") == [{kind: count}]
     assert recorded(cluster, job, "AllocTRES") == [{kind: count}]
+
+
+@needs_database("shard", tracking=False)
+def test_shards_are_not_recorded_unless_tracked(cluster, node):
+    """Without gres/shard in AccountingStorageTRES, sacct shows no shards for a job of one."""
+    job = cluster.srun(node=node, gres="shard:1")
+    job.release()
+
+    assert recorded(cluster, job, "AllocTRES") == [{}]
 
 
 @each_kind
