@@ -16,7 +16,8 @@ _PORTS = range(15000, 32000)
 @dataclass(frozen=True)
 class Network:
     address: str
-    host_resolves: bool
+    finds_host: bool
+    """Whether the controller reaches this host although it is not a node."""
     parameters: list[str]
     """Slurm's `CommunicationParameters`."""
     controller_port: int
@@ -29,10 +30,13 @@ def claim(nodes: int, claims: contextlib.ExitStack) -> Network:
     address = own_address()
     # The daemons then listen on the host name's address alone, and not on every interface.
     parameters = ["NoCtldInAddrAny", "NoInAddrAny"] if address else []
-    if not _has_ipv4_beyond_loopback():
+    has_network = _has_ipv4_beyond_loopback()
+    if not has_network:
         # Slurm then resolves no IPv4 address at all, unless it asks for both families.
         parameters.append("EnableIPv6")
-    return Network(address or "127.0.0.1", bool(address), parameters, controller, others)
+    # 22.05 calls a host that is no node at the wildcard address. That of IPv6 leads nowhere.
+    finds_host = bool(address) and has_network
+    return Network(address or "127.0.0.1", finds_host, parameters, controller, others)
 
 
 def is_listening(address: str, port: int) -> bool:
