@@ -44,7 +44,7 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
       - run: >-
           sudo env "PATH=$PATH" .ci/run
-          packages lint readme root detection accounting-24.11 containers
+          packages lint readme root detection accounting-24.11 shards-24.11 containers
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:

@@ -19,11 +19,11 @@ def docker(*args):
     return done.stdout
 
 
-def eventually(probe, what, timeout=120):
+def eventually(probe, what, timeout=120, pause=0.3):
     deadline = time.monotonic() + timeout
     while not (found := probe()):
         assert time.monotonic() < deadline, f"waited {timeout} s for {what}"
-        time.sleep(0.3)
+        time.sleep(pause)
     return found
 
 
@@ -31,6 +31,7 @@ class Run:
     def __init__(self, folder, *args):
         self.results = folder / "results"
         self._log = folder / "output"
+        self._containers = {}
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [DOCKER_RUN, "--results", self.results, *args],
@@ -76,9 +77,10 @@ class Run:
         return "--quiet", "--filter", f"label=com.docker.compose.project={self.project}"
 
     def container(self, host):
-        service = f"label=com.docker.compose.service={host}"
-        (container,) = docker("ps", "--all", *self._ours, "--filter", service).split()
-        return container
+        if host not in self._containers:
+            service = f"label=com.docker.compose.service={host}"
+            (self._containers[host],) = docker("ps", "-a", *self._ours, "--filter", service).split()
+        return self._containers[host]
 
     def inspect(self, host):
         return json.loads(docker("inspect", self.container(host)))[0]

@@ -12,6 +12,8 @@ from tests.containers.engine import HOLD, docker, eventually
 
 # From the fault to the verdict. The tests inside have no time limit that could stand in for it.
 HANG = 240
+# Each look into a container costs a tenth of a second of CPU.
+PAUSE = 2
 
 
 class Verdict:
@@ -38,7 +40,7 @@ def paused_in(cluster, *scenarios):
                 assert run.poll() is None, run.stdout.read()
                 return "ready" in cluster.on("submit", "ls", "/work").split()
 
-            eventually(is_ready, "the scenario's jobs")
+            eventually(is_ready, "the scenario's jobs", pause=PAUSE)
             yield verdict
             go_on(cluster)
             faulted = time.monotonic()
@@ -66,7 +68,7 @@ def assert_nothing_is_left(cluster):
 
     try:
         # Well inside the jobs' time limit, which would clear them anyway.
-        eventually(is_clear, "an empty queue and idle nodes", timeout=120)
+        eventually(is_clear, "an empty queue and idle nodes", timeout=120, pause=PAUSE)
     finally:
         print(cluster.on("submit", "sh", "-c", "squeue; sinfo --Node --long; true"))
     for node in ("gpu-node-1", "gpu-node-2"):
