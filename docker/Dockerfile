@@ -37,6 +37,8 @@ extras = tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-depende
 print(*sum(extras.values(), []), sep="\n")' | grep -Ev '^(mypy|ruff|types-)' > /tmp/extras \
     && mkdir atf testsuite && touch README.md atf/__init__.py \
     && pip install --no-cache-dir --disable-pip-version-check -r /tmp/extras -e . \
+    # pytest keeps its own byte code of its plugins there, or else compiles them at every start.
+    && find /opt/venv -name __pycache__ -exec chown tester {} + \
     && rm -r atf testsuite README.md pyproject.toml /tmp/extras
 COPY --chown=tester:tester . .
 
