@@ -16,6 +16,7 @@ from atf.slurm.records import JobRecord, NodeRecord, StepRecord
 
 # `version` follows each command, since its answer is known and so marks the end.
 _END = re.compile(rb"^(scontrol: )?slurm\S* \d+\.\d+\.\S+\n", re.MULTILINE)
+_RECORDS = ("JobId=", "NodeName=", "StepId=")
 
 
 class Console:
@@ -57,7 +58,7 @@ class Console:
             raise CouldNotCheck(f"`scontrol {command}` ended after {answer!r}") from None
         lines = answer[: end.start()].decode(errors="replace").replace("scontrol: ", "").split("\n")
         text = "\n".join(line for line in lines if line not in (command, "version"))
-        if is_unreachable(text):
+        if not text.lstrip().startswith(_RECORDS) and is_unreachable(text):
             raise ControllerDown(f"the controller does not answer: {text.strip()}")
         return text
 

@@ -150,7 +150,7 @@ class Driver:
     def _restart(self, event: Event) -> None:
         before = self._console.nodes()
         self.sandbox.restart_controller()
-        self._wait("the nodes to register", self._console.have_registered, longest=0.2)
+        self._wait("the nodes to register", self._console.have_registered, 0.3, 0.5)
         after = self._console.nodes()
         self._check_kept(list(self.jobs.values()), event)
         self._check_returned(after, event)
@@ -175,7 +175,7 @@ class Driver:
             return record.state != "PENDING" or record.reason in _NO_ROOM
 
         if job.is_batch:
-            self._wait(f"the scheduler to look at job {job.name}", is_decided, longest=0.1)
+            self._wait(f"the scheduler to look at job {job.name}", is_decided, 0.2, 0.3)
         record = self._console.job(job.id)
         if record.state == "PENDING":
             event.refusal = f"it waits, with Reason={record.reason}"
@@ -221,7 +221,7 @@ class Driver:
             nodes[:] = self._console.nodes()
             return not any("COMPLETING" in node.states for node in nodes)
 
-        self._wait(f"job {jobs[0].name} to end", have_left)
+        self._wait(f"job {jobs[0].name} to end", have_left, 0.04, 0.1)
         for job in jobs:
             self.jobs.pop(job.name, None)
             history.end(job.holds)
@@ -239,7 +239,7 @@ class Driver:
         )
         rivals = [hold for hold in self.holds if hold.job in job.holds]
         step = self.steps[name] = Running(name, "", operation.request, job=job, srun=srun)
-        tasks, look = int(operation.request.options["ntasks"]), Backoff(first=0.06, longest=0.3)
+        tasks, look = int(operation.request.options["ntasks"]), Backoff(first=0.15, longest=0.3)
 
         def is_decided() -> bool:
             if len(self._tasks.told(name)) >= tasks:
@@ -250,7 +250,7 @@ class Driver:
                 event.refusal = "it waits"
             return bool(event.refusal)
 
-        self._wait(f"step {name} to start", is_decided, first=0.02)
+        self._wait(f"step {name} to start", is_decided)
         if event.refusal:
             stop(srun)
             del self.steps[name]
@@ -272,7 +272,7 @@ class Driver:
             return step.srun.poll() is not None and not self._console.steps(step.id)
 
         self._tasks.release(step.name)
-        self._wait(f"step {step.name} to end", has_ended, first=0.01)
+        self._wait(f"step {step.name} to end", has_ended)
         del self.steps[step.name]
 
     def _check_returned(self, records: list[NodeRecord], event: Event) -> None:
@@ -295,8 +295,10 @@ class Driver:
         return Violation("crash", text, ())
 
     def _wait(
-        self, what: str, is_done: Callable[[], bool], first: float = 0.005, longest: float = 0.05
+        self, what: str, is_done: Callable[[], bool], first: float = 0.03, longest: float = 0.05
     ) -> None:
+        # A look in vain takes CPU time from the other workers, and a pause takes none.
+        time.sleep(first)
         for _ in ticks(_PATIENCE, first, longest):
             if is_done():
                 return

@@ -22,7 +22,7 @@ from atf.explore.moves import Move, Player
 from atf.explore.operations import Operation, Verb
 from atf.explore.symptoms import Symptom
 
-_WORKERS_PER_CORE = 4
+_WORKERS_PER_CORE = 8
 _MOST_WORKERS = 16
 _ATTEMPTS_TO_CONFIRM = 3
 _SHRINKING_GRACE = 20

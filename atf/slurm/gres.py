@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -101,6 +102,7 @@ class Allocation:
         return cls(tuple(sorted(gpus)), kind, shares, types, other, (*parse_ranges(cpus),), memory)
 
 
+@functools.lru_cache(maxsize=1024)  # the rules read the same few again and again
 def _item(text: str) -> Gres:
     head, _, detail = re.sub(r"^gres[:/]|:\(null\)", "", text).partition("(")
     detail = detail.removesuffix(")")
