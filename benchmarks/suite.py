@@ -1,4 +1,4 @@
-"""The suite's speed in a sandbox, against its targets for two idle cores: about two minutes.
+"""The suite's speed in a sandbox, against its targets for two idle cores: about four minutes.
 
 The smoke tests' floor is the wait of their three batch jobs, which is measured in the same run.
 """
@@ -48,9 +48,9 @@ def main():
         ("test_mps.py", ["testsuite/test_mps.py"], 15),
         ("whole suite, -n 8", ["testsuite", "-n", "8", "--dist", "worksteal"], 60),
     ):
-        seconds, summary = passing(SANDBOX, *arguments)
-        targets.at_most(what, seconds, limit, "s")
-        print(f"  {summary}")
+        runs = sorted(passing(SANDBOX, *arguments) for _ in range(3))
+        targets.at_most(f"{what}, median of 3", runs[1][0], limit, "s")
+        print(f"  from {runs[0][0]:.1f} to {runs[2][0]:.1f} s: {runs[1][1]}")
     return targets.missed
 
 

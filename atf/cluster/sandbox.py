@@ -41,7 +41,7 @@ class Sandbox(Provider):
         super().__init__(Site(queue_wait=_QUEUE_WAIT))
         self.shape = shape or Shape()
         self._records: dict[str, NodeRecord] = {}
-        self._idle_after_command: int | None = None
+        self._idle_after_action: int | None = None
 
     @property
     def environment(self) -> dict[str, str]:
@@ -49,11 +49,11 @@ class Sandbox(Provider):
         return dict(self.slurm.environment)
 
     def look_at(self, nodes: Iterable[str], *, anew: bool = False) -> dict[str, NodeRecord]:
-        # Nobody else submits here, so idle nodes stay idle until our next command.
-        if (names := list(nodes)) and (anew or self._idle_after_command != self.slurm.commands):
+        # Nobody else submits here, so idle nodes stay idle until our next action.
+        if (names := list(nodes)) and (anew or self._idle_after_action != self.slurm.actions):
             self._records = queries.nodes(self.slurm)
-            if all(record.states == {"IDLE"} for record in self._records.values()):
-                self._idle_after_command = self.slurm.commands
+            is_idle = all(record.states == {"IDLE"} for record in self._records.values())
+            self._idle_after_action = self.slurm.actions if is_idle else None
         return {name: self._records[name] for name in names if name in self._records}
 
     def restart_controller(self) -> None:
@@ -121,7 +121,7 @@ class Sandbox(Provider):
         for _ in ticks(_START_TIMEOUT, first=0.01, longest=0.2):
             self.keeper.check()
             try:
-                records = queries.nodes(self.slurm).values()
+                records = self.look_at(self.shape.named_nodes(), anew=True).values()
             except CouldNotCheck:
                 # A dying controller drops its connections a moment before it is seen to end.
                 happens(lambda: self.keeper.has_ended("slurmctld"), 5)

@@ -79,12 +79,17 @@ class Slurm:
     ) -> None:
         self.environment = dict(environment)
         self.outage = outage
-        self.queries = self.commands = 0
+        self.queries = self._started = 0
         # A little over the even spacing, so that no second holds one query too many.
         self._spacing = 1.1 / query_rate if query_rate else 0.0
         self._next_query = 0.0
         self._turn = threading.Lock()
         self._on_start = on_start
+
+    @property
+    def actions(self) -> int:
+        """How many commands have been started that may change something."""
+        return self._started - self.queries
 
     def run(
         self,
@@ -167,7 +172,7 @@ class Slurm:
             )
         except OSError as error:
             raise CouldNotCheck(f"cannot run {argv[0]}: {error.strerror}") from error
-        self.commands += 1
+        self._started += 1
         if self._on_start:
             self._on_start(process.pid)
         return process
