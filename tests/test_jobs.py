@@ -3,6 +3,7 @@
 import pytest
 
 from atf import BadInput, Cluster, CouldNotCheck, Sandbox, Wrong
+from atf.cluster.polling import happens
 
 
 @pytest.fixture
@@ -31,6 +32,19 @@ def test_wait_for_a_drained_node_names_it(sandbox):
 
         with pytest.raises(CouldNotCheck, match=r"n2 is IDLE\+DRAIN \(hot"):
             cluster.sbatch(node="n2").started()
+
+
+def test_idle_nodes_are_looked_at_again_only_after_an_action(sandbox):
+    def are_idle():
+        return all(node.states == {"IDLE"} for node in sandbox.look_at(["n1", "n2"]).values())
+
+    assert happens(are_idle, 30)
+    asked = sandbox.slurm.queries
+    sandbox.look_at(["n2"])
+    assert sandbox.slurm.queries == asked
+
+    sandbox.slurm.run(["scontrol", "update", "node=n2", "state=drain", "reason=hot"])
+    assert "DRAIN" in sandbox.look_at(["n2"])["n2"].states
 
 
 def test_job_that_starts_is_not_waiting(sandbox):

@@ -1,10 +1,12 @@
 """Fixtures that the acceptance tests share."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from itertools import chain, filterfalse
 
 import pytest
 
 from atf import NotApplicable, needs
+from atf.plugin.checks import is_of_suite
 from atf.plugin.fixtures import needs_of
 from atf.plugin.session import prepare
 
@@ -14,6 +16,15 @@ pytest.register_assert_rewrite(f"{__package__}.share_checks")
 def pytest_configure(config):
     # Before the header is printed, so that it can name the version.
     prepare(config)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Each parallel worker starts its own sandboxes, so tests of one shape are kept together."""
+    if hasattr(config, "workerinput"):
+        by_shape = defaultdict(list)
+        for item in filter(is_of_suite, items):
+            by_shape[repr(needs_of(item).sandbox_shape())].append(item)
+        items[:] = chain(*by_shape.values(), filterfalse(is_of_suite, items))
 
 
 @pytest.fixture(params=["sbatch", "srun", "salloc"])

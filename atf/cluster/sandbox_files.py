@@ -29,6 +29,8 @@ _DEFAULTS = {
 _LISTS = {
     "DebugFlags": ["NO_CONF_HASH"],
     "SlurmdParameters": ["config_overrides"],
+    # About what 26.05 takes by itself. 24.11 would start 64.
+    "SlurmctldParameters": ["conmgr_threads=6"],
     "SchedulerParameters": [
         "batch_sched_delay=0", "sched_min_interval=0", "sched_interval=1", "bf_interval=1",
     ],

@@ -26,7 +26,7 @@ from atf.slurm.version import Version
 SHAPE_FOR = pytest.StashKey[Callable[[Needs], Shape]]()
 """Set by a plugin that decides the sandbox's shape itself. Tests then search it for their needs."""
 
-_SANDBOXES_KEPT = 4
+_SANDBOXES_KEPT = 3
 _PROGRESS_SECONDS = 5
 
 
