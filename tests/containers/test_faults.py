@@ -14,6 +14,8 @@ from tests.containers.engine import HOLD, docker, eventually
 HANG = 240
 # Each look into a container costs a tenth of a second of CPU.
 PAUSE = 2
+# It is refused if the node has come back by itself meanwhile.
+RESUME = 'scontrol update "nodename=$0" state=resume || true'
 
 
 class Verdict:
@@ -63,8 +65,13 @@ def go_on(cluster):
 
 def assert_nothing_is_left(cluster):
     def is_clear():
-        jobs = cluster.on("submit", "sh", "-c", "squeue --noheader || echo no answer")
-        return not jobs and cluster.on("submit", "sinfo", "-hNo", "%t").split() == ["idle"] * 2
+        if cluster.on("submit", "sh", "-c", "squeue --noheader || echo no answer"):
+            return False
+        states = dict(map(str.split, cluster.on("submit", "sinfo", "-hNo", "%N %t").splitlines()))
+        # Slurm calls a node that it has given up on only every 200 s. An administrator resumes it.
+        for node in (node for node, state in states.items() if state == "down*"):
+            cluster.on("submit", "sh", "-c", RESUME, node, user="root")
+        return list(states.values()) == ["idle"] * 2
 
     try:
         # Well inside the jobs' time limit, which would clear them anyway.
