@@ -12,7 +12,7 @@ from tests.containers.engine import HOLD, docker, eventually
 
 # From the fault to the verdict. The tests inside have no time limit that could stand in for it.
 HANG = 240
-# Each look into a container costs a tenth of a second of CPU.
+# Each look into a container starts several processes, on CPUs that the clusters need.
 PAUSE = 2
 # It is refused if the node has come back by itself meanwhile.
 RESUME = 'scontrol update "nodename=$0" state=resume || true'
