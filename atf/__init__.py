@@ -10,7 +10,6 @@ if TYPE_CHECKING:
 
     from atf.cluster.attached import Attached
     from atf.cluster.node import Gpu, Node
-    from atf.cluster.sandbox import Sandbox
     from atf.cluster.shape import NodeShape, Shape
     from atf.cluster.site import Site
     from atf.errors import AtfError, BadInput, CouldNotCheck, NotApplicable, Refused, Wrong
@@ -53,6 +52,7 @@ if TYPE_CHECKING:
     from atf.jobs.step import Step
     from atf.jobs.task import Task
     from atf.plugin.fixtures import needs
+    from atf.sandbox.provider import Sandbox
     from atf.slurm.commands import Result
     from atf.slurm.gres import Allocation
 
@@ -114,7 +114,7 @@ __all__ = [
 # A name is imported when first used, so that a command such as `atf gpu hold` starts at once.
 _HOMES = (
     "errors", "slurm.commands", "slurm.gres", "cluster.shape", "cluster.site", "cluster.node",
-    "cluster.sandbox", "cluster.attached", "jobs.cluster", "jobs.job", "functions.fields",
+    "sandbox.provider", "cluster.attached", "jobs.cluster", "jobs.job", "functions.fields",
     "functions.waiting", "functions.commands", "functions.requirements", "plugin.fixtures",
 )  # fmt: skip
 

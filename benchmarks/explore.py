@@ -21,8 +21,7 @@ import hypothesis
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from atf.checks.defects import find
-from atf.cluster.sandbox import Sandbox
+from atf.defects import find
 from atf.explore import generate
 from atf.explore.driver import driving
 from atf.explore.findings import Trials, is_clean, play
@@ -30,7 +29,8 @@ from atf.explore.moves import Player
 from atf.explore.search import Search
 from atf.explore.shrink import Scenario, shrink
 from atf.explore.symptoms import Symptom, symptom_of
-from atf.slurm import programs
+from atf.sandbox import programs
+from atf.sandbox.provider import Sandbox
 
 RATE = 100
 SECONDS_TO_FIND = 60

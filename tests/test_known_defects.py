@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from atf.checks.defects import DEFECTS, find
+from atf.defects import DEFECTS, find
 from atf.errors import BadInput
-from atf.slurm import programs
+from atf.sandbox import programs
 from atf.slurm.version import Version
 
 PAGE = (Path(__file__).parent.parent / "docs/known-defects.md").read_text()

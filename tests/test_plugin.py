@@ -4,7 +4,7 @@ import pytest
 
 from atf import Sandbox
 from atf.cluster.attached import is_configured
-from atf.slurm import programs
+from atf.sandbox import programs
 from tests import harness
 from tests.harness import ATTACH, PYTEST
 

@@ -8,9 +8,9 @@ import click
 import pytest
 
 import atf
-from atf.checks.defects import find
 from atf.cli import main
 from atf.cluster.needs import Needs
+from atf.defects import find
 from atf.slurm.version import Version
 from tests import harness
 from tests.harness import ATF, PYTEST, ROOT

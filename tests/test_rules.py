@@ -3,10 +3,10 @@
 import pytest
 
 from atf import Allocation, Node
-from atf.checks.rules import judge
-from atf.jobs.history import Hold
-from atf.jobs.request import Request
-from atf.jobs.view import View
+from atf.rules.history import Hold
+from atf.rules.holds import judge
+from atf.rules.request import Request
+from atf.rules.view import View
 from atf.slurm.records import NodeRecord
 
 RECORD = NodeRecord({"NodeName": "n1", "Gres": "gpu:2,mps:200"})

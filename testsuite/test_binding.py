@@ -6,7 +6,7 @@ import os
 import pytest
 
 from atf import NotApplicable, Sandbox, needs
-from atf.slurm.dialect import supports
+from atf.slurm.releases import supports
 
 from .support import (
     DEVICE_VARIABLES,

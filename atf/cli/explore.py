@@ -69,7 +69,7 @@ def _explore(seed: int, seconds: int, gres: str | None, like: Path | None, out: 
     from atf.explore.driver import driving
     from atf.explore.layout import Generated
     from atf.explore.search import Search
-    from atf.slurm import programs
+    from atf.sandbox import programs
 
     gres = None if gres is None else generate.checked_gres(gres)
     twin = _twin(like) if like else None
@@ -94,8 +94,8 @@ def _explore(seed: int, seconds: int, gres: str | None, like: Path | None, out: 
 
 
 def _twin(folder: Path) -> Layout:
-    from atf.cluster.twin import twin_of
     from atf.explore.layout import Given
+    from atf.sandbox.twin import twin_of
 
     shape, left_out = twin_of(folder)
     for line in left_out:

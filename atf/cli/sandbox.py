@@ -14,10 +14,10 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from atf.cluster.sandbox import Sandbox
 from atf.cluster.shape import MAX_NODES, NodeShape, Shape
-from atf.cluster.twin import require_accepted, twin_of
 from atf.errors import AtfError
+from atf.sandbox.provider import Sandbox
+from atf.sandbox.twin import require_accepted, twin_of
 from atf.slurm import queries
 
 

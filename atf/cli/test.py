@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from atf.slurm.fetch import cache_folder
+from atf.sandbox.fetch import cache_folder
 from atf.suite import suite_folder
 
 _INI_FILES = ("pytest.ini", ".pytest.ini", "pytest.toml", "pyproject.toml", "tox.ini", "setup.cfg")

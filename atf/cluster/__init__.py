@@ -1,1 +1,1 @@
-"""Where tests run: a private sandbox, or somebody's cluster that atf attaches to."""
+"""Any cluster: its nodes, what tests need of it, and attaching to one."""

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from atf.cluster.node import Node
 from atf.cluster.site import Site
+from atf.conf.gresconf import GresConf
 from atf.errors import BadInput, CouldNotCheck
 from atf.slurm import hostlist, queries
 from atf.slurm.commands import Slurm
-from atf.slurm.gresconf import GresConf
 from atf.slurm.version import Version
 
 _CONFIGLESS_CACHE = Path("/run/slurm/conf/slurm.conf")

@@ -10,7 +10,7 @@ from atf.cluster.inventory import Inventory
 from atf.cluster.node import Node
 from atf.cluster.shape import NodeShape, Shape
 from atf.errors import NotApplicable
-from atf.slurm import dialect
+from atf.slurm import releases
 from atf.slurm.version import Version
 
 Condition = Callable[[Node], object]
@@ -35,7 +35,7 @@ class Needs:
     whole_nodes_too: bool = False
     """The test also holds where a partition gives every job whole nodes."""
     features: tuple[str, ...] = ()
-    """What the Slurm version must support, by the names in `atf.slurm.dialect`."""
+    """What the Slurm version must support, by the names in `atf.slurm.releases`."""
     having: Mapping[str, Condition] = field(default_factory=dict)
     """Further conditions on a node, each under the words that say what a cluster lacks."""
     shape: Shape | None = None
@@ -83,7 +83,7 @@ class Needs:
 
     def require_version(self, version: Version) -> None:
         for feature in self.features:
-            if not dialect.supports(version, feature):
+            if not releases.supports(version, feature):
                 raise NotApplicable(f"Slurm {version} does not have {feature}")
 
     def candidates(self, inventory: Inventory) -> list[Node]:

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from atf.conf.gresconf import GresConf, GresLine
+from atf.conf.slurmconf import SlurmConf
 from atf.errors import BadInput, NotApplicable
-from atf.slurm.dialect import allocates_sockets, supports
 from atf.slurm.environment import DEVICE_VARIABLES
 from atf.slurm.gres import SHARED, Gres, parse_gres, parse_ranges, total
-from atf.slurm.gresconf import GresConf, GresLine
 from atf.slurm.records import NodeRecord
-from atf.slurm.slurmconf import SlurmConf
+from atf.slurm.releases import allocates_sockets, supports
 from atf.slurm.version import Version
 
 _CUDA, _ROCR, _ZE, _ORDINAL = DEVICE_VARIABLES

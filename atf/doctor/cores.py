@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from atf.conf.gresconf import GresLine
+from atf.conf.siteconf import NodeGroup, SiteConf
+from atf.conf.slurmconf import Topology
 from atf.doctor.finding import Finding, error, series, stopper, warning
 from atf.slurm.gres import SHARED
-from atf.slurm.gresconf import GresLine
-from atf.slurm.siteconf import NodeGroup, SiteConf
-from atf.slurm.slurmconf import Topology
 from atf.slurm.version import Version
 
 WHOLE_SOCKETS_SINCE = (24, 11)

@@ -6,11 +6,11 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
+from atf.conf.gresconf import GresLine
+from atf.conf.siteconf import NodeGroup, SiteConf
 from atf.doctor import shares
 from atf.doctor.finding import TOO_FEW, Finding, error, stopper, warning
 from atf.slurm.gres import SHARED
-from atf.slurm.gresconf import GresLine
-from atf.slurm.siteconf import NodeGroup, SiteConf
 
 
 def check_declaration(site: SiteConf, group: NodeGroup) -> Iterator[Finding]:

@@ -7,16 +7,17 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from atf.conf.conffile import Malformed
+from atf.conf.gresconf import GresConf
+from atf.conf.siteconf import SiteConf
+from atf.conf.slurmconf import SlurmConf
 from atf.doctor import cores, exposure, files, live, machine, settings
 from atf.doctor.finding import Diagnosis, Finding, merged
 from atf.doctor.live import NOWHERE, Live
 from atf.errors import AtfError, BadInput
-from atf.slurm import hostlist, programs
+from atf.sandbox import programs
+from atf.slurm import hostlist
 from atf.slurm.commands import Slurm
-from atf.slurm.conffile import Malformed
-from atf.slurm.gresconf import GresConf
-from atf.slurm.siteconf import SiteConf
-from atf.slurm.slurmconf import SlurmConf
 from atf.slurm.version import Version
 
 OLDEST = Version(22, 5)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from atf.checks.defects import DEFECTS, Trait
+from atf.conf.siteconf import NodeGroup, SiteConf
+from atf.defects import DEFECTS, Trait
 from atf.doctor.finding import Finding
-from atf.slurm.dialect import allocates_sockets
 from atf.slurm.gres import SHARED
-from atf.slurm.siteconf import NodeGroup, SiteConf
+from atf.slurm.releases import allocates_sockets
 from atf.slurm.version import Version
 
 PREFIX = "defect:"

@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
+from atf.conf.conffile import Malformed
+from atf.conf.siteconf import NodeGroup, SiteConf
 from atf.doctor import cores, counts, lines, machine, settings
 from atf.doctor.finding import Finding, stopper
-from atf.slurm.conffile import Malformed
-from atf.slurm.siteconf import NodeGroup, SiteConf
 from atf.slurm.version import Version
 
 

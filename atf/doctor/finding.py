@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from atf.slurm.conffile import Place
+from atf.conf.conffile import Place
 from atf.slurm.version import Version
 
 FORMAT_VERSION = 1

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
+from atf.conf.gresconf import GresLine
+from atf.conf.siteconf import NodeGroup
 from atf.doctor.finding import Finding, error, stopper, warning
 from atf.slurm.gres import SHARED
-from atf.slurm.gresconf import GresLine
-from atf.slurm.siteconf import NodeGroup
 from atf.slurm.version import Version
 
 _VENDOR_FLAGS = frozenset({"nvidia_gpu_env", "amd_gpu_env", "intel_gpu_env", "opencl_env"})

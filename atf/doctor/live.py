@@ -7,14 +7,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from atf.conf.conffile import Place
+from atf.conf.siteconf import SiteConf
+from atf.conf.slurmconf import NodeLine, Setting, SlurmConf
 from atf.doctor import machine
 from atf.doctor.finding import Finding, stopper, warning
 from atf.slurm import queries
 from atf.slurm.commands import Slurm
-from atf.slurm.conffile import Place
 from atf.slurm.records import NodeRecord
-from atf.slurm.siteconf import SiteConf
-from atf.slurm.slurmconf import NodeLine, Setting, SlurmConf
 from atf.slurm.version import Version
 
 NOWHERE = Place(Path("the controller"), 0)

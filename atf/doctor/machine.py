@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
-from atf.cluster.network import own_address
+from atf.conf.gresconf import GresLine
+from atf.conf.siteconf import NodeGroup, SiteConf
 from atf.doctor.finding import Finding, error, stopper, warning
-from atf.slurm.gresconf import GresLine
-from atf.slurm.siteconf import NodeGroup, SiteConf
+from atf.sandbox.network import own_address
 from atf.slurm.version import Version
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")

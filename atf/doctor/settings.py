@@ -6,11 +6,11 @@ import dataclasses
 import difflib
 from collections.abc import Iterator
 
+from atf.conf.siteconf import SiteConf
+from atf.conf.slurmconf import SlurmConf
 from atf.doctor.finding import Finding, error, series, stopper, warning
 from atf.slurm import hostlist
 from atf.slurm.gres import SHARED
-from atf.slurm.siteconf import SiteConf
-from atf.slurm.slurmconf import SlurmConf
 from atf.slurm.version import Version
 
 CONS_TRES = "select/cons_tres"

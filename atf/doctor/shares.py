@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from atf.conf.siteconf import NodeGroup
 from atf.doctor.finding import TOO_FEW, Finding, stopper, warning
-from atf.slurm.siteconf import NodeGroup
 
 
 def check(group: NodeGroup, name: str) -> Iterator[Finding]:

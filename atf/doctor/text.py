@@ -6,9 +6,9 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from atf.conf.conffile import printable
 from atf.doctor.finding import Diagnosis, Finding
 from atf.slurm import hostlist
-from atf.slurm.conffile import printable
 
 _WIDTH = 100
 _MOST_OF_A_KIND = 10

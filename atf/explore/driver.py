@@ -8,9 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from atf.checks.rules import Violation, judge
 from atf.cluster.polling import Backoff, ticks
-from atf.cluster.sandbox import Sandbox
 from atf.cluster.shape import Shape
 from atf.errors import BadInput, CouldNotCheck
 from atf.explore import commands, promises
@@ -18,9 +16,11 @@ from atf.explore.console import Console
 from atf.explore.events import Event
 from atf.explore.operations import Operation, Verb
 from atf.explore.tasks import Tasks, variables, views_by_node
-from atf.jobs import history
-from atf.jobs.history import Hold
-from atf.jobs.request import Request
+from atf.rules import history
+from atf.rules.history import Hold
+from atf.rules.holds import Violation, judge
+from atf.rules.request import Request
+from atf.sandbox.provider import Sandbox
 from atf.slurm.commands import stop
 from atf.slurm.records import NodeRecord
 

@@ -6,9 +6,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from atf.checks.rules import Violation
 from atf.explore.operations import Operation, Verb
-from atf.jobs.history import Hold
+from atf.rules.history import Hold
+from atf.rules.holds import Violation
 
 
 @dataclass

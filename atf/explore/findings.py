@@ -6,7 +6,6 @@ import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from atf.checks.rules import Violation
 from atf.errors import AtfError
 from atf.explore import standalone
 from atf.explore.driver import Driver, driving
@@ -15,7 +14,8 @@ from atf.explore.layout import Layout
 from atf.explore.operations import Operation, Verb
 from atf.explore.shrink import Scenario, shrink
 from atf.explore.symptoms import Symptom, symptom_of
-from atf.jobs.request import Request
+from atf.rules.holds import Violation
+from atf.rules.request import Request
 from atf.slurm.version import Version
 
 

@@ -18,7 +18,7 @@ from atf.errors import BadInput
 from atf.explore.layout import Generated, Layout, gres_of
 from atf.explore.moves import CHOICES, Move
 from atf.explore.operations import Verb
-from atf.slurm import dialect
+from atf.slurm import releases
 from atf.slurm.gres import parse_gres, total
 from atf.slurm.version import Version
 
@@ -84,7 +84,7 @@ class Details:
     def with_gres(self, gres: str, version: Version) -> Generated:
         plain = Generated(gres)
         sockets = itertools.islice(itertools.cycle(self.sockets or ()), len(plain.types))
-        tuned = plain.kind and self.select_shared and dialect.supports(version, self.select_shared)
+        tuned = plain.kind and self.select_shared and releases.supports(version, self.select_shared)
         return replace(
             plain,
             nodes=self.nodes,

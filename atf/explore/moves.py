@@ -10,8 +10,8 @@ from typing import NamedTuple, TypeVar
 from atf.cluster.node import Node
 from atf.explore.driver import Driver, Running
 from atf.explore.operations import Operation, Verb, job_name
-from atf.jobs.history import Hold
-from atf.jobs.request import Request
+from atf.rules.history import Hold
+from atf.rules.request import Request
 
 _T = TypeVar("_T")
 

@@ -1,16 +1,16 @@
-"""What can be judged only with the whole cluster in hand, on top of `atf.checks.rules`."""
+"""What can be judged only with the whole cluster in hand, on top of `atf.rules.holds`."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from atf.checks.rules import Violation
 from atf.cluster.inventory import Inventory
 from atf.cluster.node import Node
 from atf.errors import Wrong
 from atf.explore.operations import Operation
-from atf.jobs.history import Hold
-from atf.jobs.request import Request
+from atf.rules.history import Hold
+from atf.rules.holds import Violation
+from atf.rules.request import Request
 from atf.slurm.gres import SHARED, Allocation, Gres, total
 from atf.slurm.records import NodeRecord
 

@@ -8,10 +8,10 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from atf.cluster.sandbox import Sandbox
 from atf.explore import commands
 from atf.explore.events import Event
 from atf.explore.operations import Verb
+from atf.sandbox.provider import Sandbox
 from atf.slurm import hostlist
 from atf.slurm.environment import DEVICE_VARIABLES, SCRUBBED_NAMES
 

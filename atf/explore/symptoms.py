@@ -8,11 +8,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from atf.checks.defects import DEFECTS, Defect
-from atf.checks.rules import Violation
 from atf.cluster.node import Node, spread
+from atf.defects import DEFECTS, Defect
 from atf.explore.events import Event
-from atf.jobs.history import Hold
+from atf.rules.history import Hold
+from atf.rules.holds import Violation
 from atf.slurm.gres import percentage, total
 from atf.slurm.version import Version
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from atf.cluster.node import Node
 from atf.errors import CouldNotCheck
 from atf.explore.commands import TASK, TASK_FILE
-from atf.jobs.view import View
+from atf.rules.view import View
 from atf.slurm.commands import Slurm
 
 

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from atf.cluster import sweep
-from atf.cluster.sandbox import Sandbox
 from atf.errors import BadInput, Wrong
 from atf.functions import context
 from atf.functions.waiting import repeat_until
-from atf.slurm import dialect, queries
+from atf.sandbox.provider import Sandbox
+from atf.slurm import queries, releases
 from atf.slurm.commands import CommandTimeout
 
 _TIMED_OUT = 110
@@ -87,7 +87,7 @@ def run_job_output(srun_args: str, *args: Any, **options: Any) -> str:
 
 def run_job_nodes(srun_args: str, *args: Any, **options: Any) -> list[str]:
     """The names of the nodes that the job ran on."""
-    return dialect.launch_nodes(run_job(f"-v {srun_args}", *args, **options)["stderr"])
+    return releases.launch_nodes(run_job(f"-v {srun_args}", *args, **options)["stderr"])
 
 
 def submit_job_sbatch(sbatch_args: str, *args: Any, **options: Any) -> int:
@@ -121,4 +121,4 @@ def make_bash_script(path: str | os.PathLike[str], body: str) -> None:
 
 def check_steps_delayed(job_id: int | str, output: str, expected: int) -> bool:
     """Whether exactly `expected` steps of that job had to wait, by the text of `srun -vv`."""
-    return dialect.delayed_steps(output, int(job_id)) == expected
+    return releases.delayed_steps(output, int(job_id)) == expected

@@ -12,10 +12,10 @@ from typing import Protocol
 
 from atf.cluster import sweep
 from atf.cluster.provider import Provider
-from atf.cluster.sandbox import Sandbox
 from atf.errors import BadInput
 from atf.functions import shims
 from atf.functions.wishes import Wishes
+from atf.sandbox.provider import Sandbox
 from atf.slurm.version import Version
 
 

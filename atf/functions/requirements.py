@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from atf.cluster.sandbox import Sandbox
-from atf.cluster.sandbox_files import PrivateSetting, default_setting
 from atf.errors import BadInput, CouldNotCheck, NotApplicable
 from atf.functions import context
 from atf.functions.wishes import Wishes
 from atf.jobs.selection import try_a_job
+from atf.sandbox.files import PrivateSetting, default_setting
+from atf.sandbox.provider import Sandbox
 from atf.slurm import queries
 
 

@@ -8,10 +8,10 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
+from atf.conf.conffile import printable
 from atf.gpu.processes import Process
 from atf.gpu.sizes import show_size
 from atf.gpu.watch import Sample
-from atf.slurm.conffile import printable
 
 # Fixed columns hold still from one sample to the next, and cost a fraction of a laid-out table.
 _COLUMNS = "{:>3}  {:>4}  {:>4}  {:>21}  "

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from atf.cluster.node import Node
 from atf.cluster.provider import Provider
 from atf.jobs import submit
-from atf.jobs.history import History
 from atf.jobs.job import Job
-from atf.jobs.request import Option, Request
 from atf.jobs.roster import Roster
+from atf.rules.history import History
+from atf.rules.request import Option, Request
 from atf.slurm.commands import Slurm
 from atf.slurm.version import Version
 

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, TypeVar
 
 from atf.cluster.polling import Backoff, ticks
 from atf.errors import AtfError, BadInput, ControllerDown, CouldNotCheck, Forbidden, Refused
-from atf.jobs import history
 from atf.jobs.gate import Gate
-from atf.jobs.request import Request
 from atf.jobs.task import Task
-from atf.jobs.view import with_readable_gpus
+from atf.rules import history
+from atf.rules.request import Request
+from atf.rules.view import with_readable_gpus
 from atf.slurm.commands import is_unreachable
 
 if TYPE_CHECKING:

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 from atf.cluster.polling import happens, ticks
 from atf.errors import BadInput, CouldNotCheck, NotApplicable, Wrong
 from atf.jobs.gate import Gate
-from atf.jobs.history import Hold
 from atf.jobs.holder import ANSWER_TIMEOUT, Holder, explain
 from atf.jobs.queue_watch import QueueWatch
-from atf.jobs.request import Option, Request
 from atf.jobs.step import Step
 from atf.jobs.task import Task
+from atf.rules.history import Hold
+from atf.rules.request import Option, Request
 from atf.slurm import queries
 from atf.slurm.gres import Allocation
 from atf.slurm.records import JobRecord

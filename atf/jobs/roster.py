@@ -9,8 +9,8 @@ from atf.cluster.polling import ticks
 from atf.cluster.provider import Provider
 from atf.cluster.sweep import run_of
 from atf.errors import AtfError, CouldNotCheck, Wrong
-from atf.jobs.history import History
 from atf.jobs.job import Job
+from atf.rules.history import History
 from atf.slurm import hostlist, queries
 from atf.slurm.commands import stop
 from atf.slurm.records import FINAL_STATES, NodeRecord

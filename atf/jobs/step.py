@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 from atf.errors import CouldNotCheck, Wrong
 from atf.jobs.gate import Gate
-from atf.jobs.history import Hold
 from atf.jobs.holder import ANSWER_TIMEOUT, SHOW_AND_HOLD, Holder
-from atf.jobs.request import Request
 from atf.jobs.task import Task
+from atf.rules.history import Hold
+from atf.rules.request import Request
 from atf.slurm import queries
-from atf.slurm.dialect import supports
+from atf.slurm.releases import supports
 
 if TYPE_CHECKING:
     from atf.jobs.job import Job

@@ -10,7 +10,7 @@ from atf.errors import BadInput, CouldNotCheck
 from atf.jobs.gate import Gate
 from atf.jobs.holder import SHOW_AND_HOLD, explain
 from atf.jobs.job import Job
-from atf.jobs.request import Request
+from atf.rules.request import Request
 
 if TYPE_CHECKING:
     from atf.jobs.roster import Roster

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from atf.errors import BadInput
 from atf.jobs.gate import Command, Gate
-from atf.jobs.view import View
+from atf.rules.view import View
 from atf.slurm.commands import COMMAND_TIMEOUT, Result
 from atf.slurm.environment import CONNECTION, SCRUBBED_NAMES, SCRUBBED_PREFIXES
 

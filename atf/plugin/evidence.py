@@ -8,15 +8,15 @@ from pathlib import Path
 
 import pytest
 
-from atf.checks.rules import Violation
 from atf.functions import context
 from atf.jobs.gate import GPU_VARIABLES
-from atf.jobs.history import Hold
 from atf.plugin import grid
 from atf.plugin.checks import rerun_command
 from atf.plugin.comparisons import comparison_of
 from atf.plugin.fixtures import CLUSTER, NODES
 from atf.report import model
+from atf.rules.history import Hold
+from atf.rules.holds import Violation
 
 
 def module_of(item: pytest.Item) -> context.Module | None:

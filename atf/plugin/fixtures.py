@@ -14,13 +14,13 @@ import pytest
 import atf
 from atf.cluster.needs import Needs
 from atf.cluster.node import Node
-from atf.cluster.sandbox import Sandbox
 from atf.errors import NotApplicable
 from atf.functions import context
 from atf.jobs.cluster import Cluster
 from atf.jobs.selection import choose_nodes, try_a_job
 from atf.plugin.options import options_of
 from atf.plugin.session import clusters_of, prepare
+from atf.sandbox.provider import Sandbox
 
 CLUSTER = pytest.StashKey[Cluster]()
 """On an item: the cluster that it was given."""

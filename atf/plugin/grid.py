@@ -8,15 +8,15 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import pytest
 
-from atf.checks.rules import Violation, shares, whole_gpus
 from atf.cluster.node import Node
 from atf.cluster.provider import Provider
-from atf.cluster.sandbox import Sandbox
 from atf.errors import Wrong
-from atf.jobs.history import Hold
-from atf.jobs.view import View
 from atf.report import model
 from atf.report.model import Mark, Outcome
+from atf.rules.history import Hold
+from atf.rules.holds import Violation, shares, whole_gpus
+from atf.rules.view import View
+from atf.sandbox.provider import Sandbox
 from atf.slurm.records import NodeRecord
 
 Marks = dict[tuple[str, int], Mark]

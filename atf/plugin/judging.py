@@ -7,12 +7,12 @@ from collections.abc import Callable, Generator
 
 import pytest
 
-from atf.checks import defects
-from atf.checks.rules import Violation, judge
+from atf import defects
 from atf.errors import AtfError, CouldNotCheck, Wrong
 from atf.jobs.cluster import Cluster
 from atf.plugin.fixtures import CLUSTER, NODES, WENT_WELL, needs_of
 from atf.plugin.session import clusters_of
+from atf.rules.holds import Violation, judge
 
 VIOLATIONS = pytest.StashKey[list[Violation]]()
 _UNSEEN_DEFECTS = pytest.StashKey[list[defects.Defect]]()
@@ -57,7 +57,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     for defect in item.stash.get(_UNSEEN_DEFECTS, []):
         raise Wrong(
             f"Slurm {cluster.version} is listed with the known defect {defect.id}, but does not "
-            "show it. If this release fixes it, record that in atf/checks/defects.py."
+            "show it. If this release fixes it, record that in atf/defects/."
         )
     item.stash[WENT_WELL] = True
     return None

@@ -12,7 +12,7 @@ from atf.plugin.options import options_of
 from atf.plugin.session import SHAPE_FOR, clusters_of
 
 if TYPE_CHECKING:
-    from atf.cluster.twin import Twin
+    from atf.sandbox.twin import Twin
 
 TWIN: pytest.StashKey[Twin] = pytest.StashKey()
 _ACCEPTED = pytest.StashKey[bool]()
@@ -35,7 +35,7 @@ def site_folder(config: pytest.Config) -> Path | None:
 def pytest_configure(config: pytest.Config) -> None:
     if not (folder := site_folder(config)):
         return
-    from atf.cluster.twin import twin_of
+    from atf.sandbox.twin import twin_of
 
     if options_of(config).cluster == "attach":
         raise pytest.UsageError("--atf-like builds a sandbox, so --atf-cluster cannot be attach")
@@ -57,7 +57,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     config = item.config
     if TWIN not in config.stash or _ACCEPTED in config.stash or not item.get_closest_marker("atf"):
         return
-    from atf.cluster.twin import require_accepted
+    from atf.sandbox.twin import require_accepted
 
     try:
         require_accepted(clusters_of(config).given_cluster().slurm)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from atf.checks import defects
+from atf import defects
 from atf.cluster.site import Site
 from atf.errors import BadInput
 from atf.slurm import hostlist

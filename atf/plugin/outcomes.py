@@ -12,9 +12,8 @@ from collections.abc import Generator
 
 import pytest
 
-from atf.checks.defects import KnownDefect
-from atf.checks.rules import judge
 from atf.cluster.provider import Provider
+from atf.defects import KnownDefect
 from atf.errors import AtfError, CannotRun, CouldNotCheck, NotApplicable
 from atf.plugin import evidence, grid
 from atf.plugin.checks import check_of
@@ -24,6 +23,7 @@ from atf.plugin.session import clusters_of
 from atf.report import stored
 from atf.report.model import Check, Evidence, Outcome
 from atf.report.text import Censor, plain
+from atf.rules.holds import judge
 from atf.slurm import queries
 
 _LONGEST_MESSAGE = 50_000

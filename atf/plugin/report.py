@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from atf.checks import defects
+from atf import defects
 from atf.cluster import attached
 from atf.errors import AtfError
 from atf.plugin.checks import typed_options
@@ -21,7 +21,7 @@ from atf.plugin.session import clusters_of
 from atf.report import stored
 from atf.report.model import Defect, Finding, Kind, Outcome, Report
 from atf.report.text import Censor
-from atf.slurm import programs
+from atf.sandbox import programs
 
 _RUNS_NO_TEST = (
     "help", "markers", "collectonly", "setuponly", "setupplan", "showfixtures",

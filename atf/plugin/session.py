@@ -15,12 +15,12 @@ import pytest
 from atf.cluster import attached
 from atf.cluster.needs import Needs
 from atf.cluster.provider import Provider
-from atf.cluster.sandbox import Sandbox
 from atf.cluster.shape import Shape
 from atf.errors import AtfError, CannotRun
 from atf.functions import context
 from atf.plugin.options import options_of
-from atf.slurm import programs
+from atf.sandbox import programs
+from atf.sandbox.provider import Sandbox
 from atf.slurm.version import Version
 
 SHAPE_FOR = pytest.StashKey[Callable[[Needs], Shape]]()

@@ -9,13 +9,14 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from atf.cluster.polling import happens
-from atf.cluster.sandbox import Sandbox
 from atf.cluster.shape import NodeShape, Shape
+from atf.conf.siteconf import SiteConf
+from atf.conf.slurmconf import SlurmConf
 from atf.doctor import diagnose
-from atf.slurm import hostlist, programs
+from atf.sandbox import programs
+from atf.sandbox.provider import Sandbox
+from atf.slurm import hostlist
 from atf.slurm.records import NodeRecord
-from atf.slurm.siteconf import SiteConf
-from atf.slurm.slurmconf import SlurmConf
 
 SERIAL = itertools.count()
 

@@ -2,11 +2,11 @@ import os
 
 import pytest
 
+from atf.conf import conffile
+from atf.conf.conffile import Malformed
+from atf.conf.gresconf import GresConf
+from atf.conf.slurmconf import SlurmConf
 from atf.errors import BadInput
-from atf.slurm import conffile
-from atf.slurm.conffile import Malformed
-from atf.slurm.gresconf import GresConf
-from atf.slurm.slurmconf import SlurmConf
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 from xml.etree import ElementTree
 
-from atf.slurm import programs
+from atf.sandbox import programs
 from tests import harness
 from tests.detection.faults import rewriting
 

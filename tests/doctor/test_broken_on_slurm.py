@@ -4,13 +4,13 @@ import contextlib
 
 import pytest
 
-from atf.cluster import network, sandbox_files
 from atf.cluster.polling import happens
-from atf.cluster.sandbox import Sandbox
 from atf.cluster.shape import NodeShape, Shape
 from atf.doctor import diagnose
 from atf.errors import CouldNotCheck
-from atf.slurm import programs, queries
+from atf.sandbox import files, network, programs
+from atf.sandbox.provider import Sandbox
+from atf.slurm import queries
 
 TWO = "Name=gpu File={dev}/gpu[0-1]"
 FIRST, SECOND = "Name=gpu File={dev}/gpu0", "Name=gpu File={dev}/gpu1"
@@ -41,7 +41,7 @@ def run_job(sandbox, gres="gpu:1"):
 def files_of(tmp_path):
     def files_of(shape):
         with contextlib.ExitStack() as claims:
-            sandbox_files.write(tmp_path, shape, programs.provide(), network.claim(1, claims))
+            files.write(tmp_path, shape, programs.provide(), network.claim(1, claims))
         return tmp_path
 
     return files_of

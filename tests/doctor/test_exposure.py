@@ -2,9 +2,9 @@
 
 import pytest
 
-from atf.checks.defects import Trait
+from atf.conf.siteconf import SiteConf
+from atf.defects import Trait
 from atf.doctor import diagnose, exposure
-from atf.slurm.siteconf import SiteConf
 from atf.slurm.version import Version
 
 GPUS = "Name=gpu File=/dev/nvidia[0-1]"

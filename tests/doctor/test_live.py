@@ -5,14 +5,14 @@ import shutil
 
 import pytest
 
-from atf.cluster.sandbox import Sandbox
 from atf.cluster.shape import NodeShape, Shape
+from atf.conf.siteconf import SiteConf
 from atf.doctor import diagnose
 from atf.doctor.finding import Diagnosis
 from atf.doctor.live import Live
 from atf.errors import ControllerDown
+from atf.sandbox.provider import Sandbox
 from atf.slurm.records import NodeRecord
-from atf.slurm.siteconf import SiteConf
 from atf.slurm.version import Version
 
 GPUS = "Name=gpu File=/dev/nvidia[0-1]"

@@ -8,8 +8,8 @@ import pytest
 from click.testing import CliRunner
 
 from atf.cli import main
-from atf.cluster.sandbox import Sandbox
 from atf.cluster.shape import NodeShape, Shape
+from atf.sandbox.provider import Sandbox
 
 GPUS = "Name=gpu File=/dev/nvidia[0-1]"
 QUOTED = "findings that bear on this run"

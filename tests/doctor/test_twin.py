@@ -2,9 +2,9 @@
 
 import pytest
 
-from atf.cluster.sandbox import Sandbox
-from atf.cluster.twin import twin_of
 from atf.errors import BadInput
+from atf.sandbox.provider import Sandbox
+from atf.sandbox.twin import twin_of
 from atf.slurm import queries
 
 GPUS = "Name=gpu File=/dev/nvidia[0-1]"

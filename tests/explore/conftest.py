@@ -1,7 +1,7 @@
 import pytest
 
 from atf.explore.operations import Operation, Verb
-from atf.jobs.request import Request
+from atf.rules.request import Request
 
 
 @pytest.fixture

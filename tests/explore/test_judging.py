@@ -4,19 +4,19 @@ import itertools
 
 import pytest
 
-from atf.checks.defects import DEFECTS
-from atf.checks.rules import judge
 from atf.cluster.inventory import Inventory
 from atf.cluster.node import Node
+from atf.conf.gresconf import GresConf
+from atf.defects import DEFECTS
 from atf.explore import promises
 from atf.explore.events import Event
 from atf.explore.operations import Operation, Verb
 from atf.explore.symptoms import SIGNS, symptom_of
-from atf.jobs.history import Hold
-from atf.jobs.request import Request
-from atf.jobs.view import View
+from atf.rules.history import Hold
+from atf.rules.holds import judge
+from atf.rules.request import Request
+from atf.rules.view import View
 from atf.slurm.gres import Allocation
-from atf.slurm.gresconf import GresConf
 from atf.slurm.records import NodeRecord
 from atf.slurm.version import Version
 

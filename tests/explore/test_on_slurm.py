@@ -7,7 +7,6 @@ import subprocess
 import psutil
 import pytest
 
-from atf.checks.rules import Violation
 from atf.cluster.polling import happens
 from atf.cluster.shape import NodeShape, Shape
 from atf.errors import CouldNotCheck
@@ -19,7 +18,8 @@ from atf.explore.layout import Generated
 from atf.explore.moves import Move
 from atf.explore.operations import Verb
 from atf.explore.search import Search
-from atf.slurm import programs
+from atf.rules.holds import Violation
+from atf.sandbox import programs
 
 NO_LIMIT = 3600
 QUICK = (Verb.ALLOCATE, Verb.CANCEL, Verb.START_STEP, Verb.END_STEP)

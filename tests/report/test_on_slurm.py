@@ -4,9 +4,9 @@ import shutil
 from pathlib import Path
 
 from atf import NodeShape, Shape
-from atf.cluster.sandbox import Sandbox
 from atf.report import words
 from atf.report.model import Mark
+from atf.sandbox.provider import Sandbox
 
 ROOT = Path(__file__).parents[2]
 HOSTILE = "<img src=x onerror=alert(1)>&amp;]]>"

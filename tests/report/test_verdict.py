@@ -9,7 +9,7 @@ THREE = MARKED + "def test_a(): pass\ndef test_b(): {}\ndef test_c(): pass\n"
 serial_and_parallel = pytest.mark.parametrize("mode", ["-q", "-n1"])
 
 EVERY_OUTCOME = f"""{MARKED}
-from atf.checks import defects
+from atf import defects
 
 @pytest.fixture
 def leaky():

@@ -3,7 +3,7 @@
 import pytest
 
 from atf import CouldNotCheck
-from atf.slurm import fetch, programs
+from atf.sandbox import fetch, programs
 
 COMMANDS = "munged slurmctld slurmd slurmstepd salloc sbatch scancel scontrol sinfo squeue srun"
 

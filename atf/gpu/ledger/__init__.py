@@ -13,12 +13,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from atf.conf.conffile import printable
 from atf.errors import AtfError, BadInput, CouldNotCheck
 from atf.gpu.ledger.claims import Claim, Gpu, same_host, take, take_time, this_host
 from atf.gpu.ledger.controllers import SSH_SECONDS, find_dead, look
 from atf.gpu.ledger.folder import Folder
 from atf.gpu.users import user_name
-from atf.slurm.conffile import printable
 
 VERSION = 1
 DEFAULT_FOLDER = "/var/tmp/atf-gpu-ledger"

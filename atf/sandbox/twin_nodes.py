@@ -7,11 +7,11 @@ import itertools
 from collections.abc import Iterator
 
 from atf.cluster.shape import NodeShape
-from atf.cluster.twin_settings import GPU_GRES, fits
+from atf.conf.conffile import Place
+from atf.conf.gresconf import GresLine
+from atf.conf.siteconf import NodeGroup
 from atf.errors import BadInput
-from atf.slurm.conffile import Place
-from atf.slurm.gresconf import GresLine
-from atf.slurm.siteconf import NodeGroup
+from atf.sandbox.twin_settings import GPU_GRES, fits
 
 CARRIED_KEYS = frozenset({
     "boards", "corespersocket", "cpus", "feature", "features", "gres", "nodename", "procs",

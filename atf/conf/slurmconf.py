@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from atf.slurm import conffile
-from atf.slurm.conffile import Line, Malformed, Place
+from atf.conf import conffile
+from atf.conf.conffile import Line, Malformed, Place
 
 _NODE_KEYS = {
     "bcastaddr", "boards", "corespeccount", "corespersocket", "cpubind", "cpus", "cpuspeclist",

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from atf.errors import Wrong
-from atf.jobs.history import Hold
-from atf.jobs.view import View
+from atf.rules.history import Hold
+from atf.rules.view import View
 from atf.slurm.environment import DEVICE_VARIABLES
 from atf.slurm.gres import percentage, total
 

@@ -9,15 +9,15 @@ import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from atf.cluster import network, sandbox_files
-from atf.cluster.keeper import Keeper
 from atf.cluster.polling import happens, ticks
 from atf.cluster.provider import Provider
 from atf.cluster.shape import Shape
 from atf.cluster.site import Site
 from atf.cluster.workspace import Workspace
 from atf.errors import CouldNotCheck
-from atf.slurm import programs, queries
+from atf.sandbox import files, network, programs
+from atf.sandbox.keeper import Keeper
+from atf.slurm import queries
 from atf.slurm.commands import Slurm
 from atf.slurm.environment import CONNECTION, scrubbed
 from atf.slurm.records import NodeRecord
@@ -69,7 +69,7 @@ class Sandbox(Provider):
         self.path = Path(tempfile.mkdtemp(prefix="atf-sandbox-", dir=_temporary_folder()))
         self.keeper = Keeper(self.path)
         cleanup.callback(self.keeper.close)
-        sandbox_files.write(self.path, self.shape, self._programs, self._network)
+        files.write(self.path, self.shape, self._programs, self._network)
         self.workspace = Workspace(self.path, is_local=True)
         cleanup.callback(self.workspace.close)
 
@@ -86,7 +86,7 @@ class Sandbox(Provider):
         for node in nodes:  # cheaper to look for than to ask the controller
             self._wait_for(node, "start", (self.path / "spool" / f"{node}.pid").exists)
         self._wait_for_nodes()
-        sandbox_files.let_srun_listen_anywhere(self.path)
+        files.let_srun_listen_anywhere(self.path)
 
     def _start(self, name: str, program: str, *arguments: object) -> None:
         # Or hwloc would load the machine's X11, OpenCL and GPU libraries into every slurmstepd.

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from atf.errors import CouldNotCheck
-from atf.slurm import fetch
+from atf.sandbox import fetch
 from atf.slurm.version import Version
 
 PREFIX_VARIABLE = "ATF_SLURM_PREFIX"

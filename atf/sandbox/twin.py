@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from atf.cluster import twin_nodes, twin_settings
 from atf.cluster.shape import NodeShape, Shape
-from atf.cluster.twin_settings import GPU_GRES, fits
+from atf.conf.conffile import printable
+from atf.conf.siteconf import NodeGroup, SiteConf
 from atf.errors import BadInput, Wrong
+from atf.sandbox import twin_nodes, twin_settings
+from atf.sandbox.twin_settings import GPU_GRES, fits
 from atf.slurm import hostlist, queries
 from atf.slurm.commands import Slurm
-from atf.slurm.conffile import printable
-from atf.slurm.siteconf import NodeGroup, SiteConf
 
 _NODES_PER_SHAPE = 2
 _NAME = r"[\w.+-]+"

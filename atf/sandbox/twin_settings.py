@@ -10,7 +10,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from atf.slurm.slurmconf import Record, Setting
+from atf.conf.slurmconf import Record, Setting
 
 GPU_GRES = ("gpu", "mps", "shard")
 

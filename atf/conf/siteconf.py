@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from atf.conf import conffile
+from atf.conf.gresconf import AutoDetect, GresConf, GresLine
+from atf.conf.slurmconf import Declared, NodeLine, SlurmConf
 from atf.errors import BadInput
-from atf.slurm import conffile
-from atf.slurm.gresconf import AutoDetect, GresConf, GresLine
-from atf.slurm.slurmconf import Declared, NodeLine, SlurmConf
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ import socket
 from collections.abc import Iterable
 from pathlib import Path
 
-from atf.cluster.network import Network
 from atf.cluster.shape import NodeShape, Shape
 from atf.errors import BadInput, CouldNotCheck
-from atf.slurm import dialect, hostlist
+from atf.sandbox.network import Network
+from atf.sandbox.programs import Programs
+from atf.slurm import hostlist, releases
 from atf.slurm.gres import parse_gres
-from atf.slurm.programs import Programs
 
 _DEFAULTS = {
     "ClusterName": "atf",
@@ -52,7 +52,7 @@ def write(folder: Path, shape: Shape, programs: Programs, network: Network) -> N
     (folder / "munge.key").touch(0o600)
     (folder / "munge.key").write_bytes(os.urandom(128))
     (folder / "plugstack.conf").touch()
-    (folder / "cgroup.conf").write_text(dialect.idle_cgroup_conf(programs.version))
+    (folder / "cgroup.conf").write_text(releases.idle_cgroup_conf(programs.version))
     (folder / "gres.conf").write_text(_gres_conf(folder / "dev", nodes))
 
     settings = _settings(shape, _private_settings(folder, programs, network), network)

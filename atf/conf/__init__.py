@@ -1,0 +1,1 @@
+"""Reads the files that a site writes into typed values."""

@@ -1,0 +1,1 @@
+"""What is allowed: pure rules over requests, what tasks saw, and who held what when."""
