@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from atf.cluster.node import Node
+from atf.rules.observations import Observations
 from atf.rules.request import Request
 from atf.rules.view import View
 from atf.slurm.gres import Allocation
@@ -46,6 +47,7 @@ class History:
     holds: list[Hold] = field(default_factory=list)
     commands: list[str] = field(default_factory=list)
     """Shell lines that repeat what was done, given the job ids of the repetition."""
+    observed: Observations = field(default_factory=Observations)
 
     def note(self, argv: Sequence[str], comment: str = "", background: bool = False) -> int:
         """Adds a command, and returns its place for `annotate`."""

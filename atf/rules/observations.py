@@ -1,0 +1,34 @@
+"""What a test found out beside its outcome, for the verdict and the report."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+Place = tuple[str, int]
+"""A node's name and a GPU's index."""
+
+
+@dataclass(frozen=True)
+class Card:
+    """A real card, as a job saw it."""
+
+    node: str
+    gpu: int | None
+    """Slurm's index, where that can be told."""
+    uuid: str
+    model: str
+    megabytes: int
+    driver: str
+
+
+@dataclass
+class Observations:
+    warnings: list[str] = field(default_factory=list)
+    """Each a risk that fails nothing, with the setting that cures it."""
+    remarks: list[str] = field(default_factory=list)
+    """What the verdict must say of itself, such as what was not looked at."""
+    cards: list[Card] = field(default_factory=list)
+    is_right: dict[Place, bool] = field(default_factory=dict)
+    """Filled by a test that judges each GPU by itself."""
+    busy: set[Place] = field(default_factory=set)
+    """GPUs that were passed over because other people's jobs had them."""
