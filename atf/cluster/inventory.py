@@ -31,6 +31,8 @@ class Inventory:
     """The other nodes of those partitions."""
     elsewhere: tuple[str, ...] = ()
     """Other partitions that have GPUs."""
+    remarks: tuple[str, ...] = ()
+    """What the verdict must say about the run as a whole."""
 
     @property
     def max_minutes(self) -> int | None:

@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from atf.conf.expectations import Expectations
 from atf.errors import BadInput
 from atf.slurm.environment import submit_default
 
 _SUBMIT_SETTINGS = ("partition", "account", "qos", "reservation")
+# What the run must know to choose its nodes, and to find its jobs again.
+_OWN_OPTIONS = {
+    **{name: f"use --atf-{name}" for name in _SUBMIT_SETTINGS},
+    **dict.fromkeys(("nodelist", "exclude"), "use --atf-nodes"),
+    **dict.fromkeys(("job-name", "chdir", "output", "wrap", "array"), "atf sets it itself"),
+    **dict.fromkeys(("clusters", "cluster"), "run atf on a login node of that cluster"),
+}
 
 
 @dataclass(frozen=True)
@@ -28,8 +36,15 @@ class Site:
     """Seconds that a job may wait behind other people's."""
     query_rate: float = 5.0
     """The most status queries in a second."""
+    job_options: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """Long options that the site demands of every job, by name."""
+    expect: Expectations | None = field(default=None, hash=False)
+    free_gpus: bool = False
+    """Whether the visit to every node takes only the GPUs that are free now."""
 
     def __post_init__(self) -> None:
+        for name in self.job_options.keys() & _OWN_OPTIONS.keys():
+            raise BadInput(f"--atf-job-option cannot give --{name}: {_OWN_OPTIONS[name]}")
         for name in ("queue_wait", "query_rate"):
             if not 0 < getattr(self, name) < 1e6:
                 option = f"--atf-{name.replace('_', '-')}"
@@ -44,4 +59,5 @@ class Site:
 
     def options(self) -> dict[str, str]:
         """The options that every submission carries."""
-        return {name: value for name in _SUBMIT_SETTINGS if (value := getattr(self, name))}
+        chosen = {name: value for name in _SUBMIT_SETTINGS if (value := getattr(self, name))}
+        return {**chosen, **self.job_options}
