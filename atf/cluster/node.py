@@ -5,25 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 
 from atf.conf.gresconf import GresConf, GresLine
-from atf.conf.slurmconf import SlurmConf
-from atf.errors import BadInput, NotApplicable
+from atf.conf.siteconf import declared_gres
+from atf.errors import NotApplicable
 from atf.slurm.environment import DEVICE_VARIABLES
-from atf.slurm.gres import SHARED, Gres, parse_gres, parse_ranges, total
+from atf.slurm.gres import SHARED, Gres, total
 from atf.slurm.records import NodeRecord
 from atf.slurm.releases import allocates_sockets, supports
 from atf.slurm.version import Version
-
-_CUDA, _ROCR, _ZE, _ORDINAL = DEVICE_VARIABLES
-_VARIABLE_OF_FLAG = {
-    "nvidia_gpu_env": _CUDA,
-    "amd_gpu_env": _ROCR,
-    "intel_gpu_env": _ZE,
-    "opencl_env": _ORDINAL,
-}
-_VARIABLE_OF_DETECTION = {"nvml": _CUDA, "nvidia": _CUDA, "rsmi": _ROCR, "oneapi": _ZE}
 
 
 @dataclass(frozen=True)
@@ -129,9 +119,7 @@ class Node:
                     continue
                 listed.remove(match)
                 line, file = match
-                links = tuple(int(link) for link in (line.links or "").split(",") if link)
-                cores = tuple(parse_ranges(line.cores or ""))
-                gpus.append(Gpu(len(gpus), item.type, file, cores, links))
+                gpus.append(Gpu(len(gpus), item.type, file, line.core_ids, line.link_counts))
         return tuple(gpus)
 
     @property
@@ -144,12 +132,7 @@ class Node:
         gres = self.record.gres
         version = Version.parse(self.config.get("slurm_version", "0.0"))
         if not supports(version, "no_consume in node records"):
-            try:
-                lines = SlurmConf.read(Path(self.config.get("slurm_conf", ""))).nodes
-                named = (line.value("Gres") for line in lines if self.name in line.names)
-                gres = parse_gres(next(named, ""))
-            except BadInput:
-                return []
+            gres = declared_gres(self.config, self.name)
         return [item for item in gres if item.name not in ("gpu", *SHARED)]
 
     @property
@@ -189,14 +172,8 @@ class Node:
     def device_variables(self) -> tuple[str, ...]:
         """The variables that must name a GPU job's devices, as far as that is known."""
         if self.gres_conf is None:
-            return (_CUDA,)
-        flags = self.gres_flags("gpu") or frozenset()
-        if "no_gpu_env" in flags:
-            return ()
-        chosen = tuple(name for flag, name in _VARIABLE_OF_FLAG.items() if flag in flags)
-        if not chosen and self._detection:
-            return (_VARIABLE_OF_DETECTION.get(self._detection, _CUDA),)
-        return chosen or DEVICE_VARIABLES
+            return DEVICE_VARIABLES[:1]
+        return self.gres_conf.device_variables(self.name)
 
     def gres_lines(self, name: str) -> Sequence[GresLine] | None:
         """This node's lines for one GRES; None if gres.conf cannot be read from here."""

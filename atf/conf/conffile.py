@@ -83,14 +83,6 @@ def names(text: str, place: Place) -> list[str]:
         raise Malformed(place, str(error)) from None
 
 
-def count(text: str) -> int | None:
-    """A count such as `200` or `10G`, or None if `text` is not one."""
-    match = re.fullmatch(r"([0-9]{1,20})([kmgtp]?)", text.lower())
-    if not match:
-        return None
-    return int(match[1]) << 10 * " kmgtp".index(match[2] or " ")
-
-
 def printable(text: str) -> str:
     """A file's or a cluster's text must not steer the terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,11 +10,26 @@ from pathlib import Path
 
 from atf.conf import conffile
 from atf.conf.conffile import Line, Malformed, Place
+from atf.slurm.environment import DEVICE_VARIABLES
+from atf.slurm.gres import parse_count
 
 _KEYS = {
     "autodetect", "cores", "count", "cpus", "file", "files", "flags", "link", "links",
     "multiplefiles", "name", "nodename", "type",
 }  # fmt: skip
+_CORE_RANGE = re.compile(r"([0-9]{1,5})(?:-([0-9]{1,5})(?::([1-9][0-9]{0,4}))?)?")
+
+VARIABLE_OF_FLAG = dict(
+    zip(
+        ("nvidia_gpu_env", "amd_gpu_env", "intel_gpu_env", "opencl_env"),
+        DEVICE_VARIABLES,
+        strict=True,
+    )
+)
+VENDOR_FLAGS = frozenset(VARIABLE_OF_FLAG)
+ENV_FLAGS = VENDOR_FLAGS | {"no_gpu_env"}
+FLAGS = ENV_FLAGS | {"countonly", "explicit", "one_sharing", "all_sharing", "env_uuid"}
+_FLAG_OF_DETECTION = {"rsmi": "amd_gpu_env", "oneapi": "intel_gpu_env"}
 
 
 @dataclass(frozen=True)
@@ -47,6 +63,17 @@ class GresLine:
         """The count, or its default."""
         return (self.devices or 1) if self.count is None else self.count
 
+    @property
+    def core_ids(self) -> tuple[int, ...]:
+        """The cores of `Cores=`, in order. Empty if it is absent, or no list of cores."""
+        return parse_cores(self.cores or "")
+
+    @property
+    def link_counts(self) -> tuple[int, ...]:
+        """The numbers of `Links=`. Empty if it is absent, or no list of numbers."""
+        is_list = re.fullmatch(r"-?[0-9]{1,9}(,-?[0-9]{1,9})*", self.links or "")
+        return tuple(map(int, is_list[0].split(","))) if is_list else ()
+
 
 @dataclass(frozen=True)
 class AutoDetect:
@@ -55,6 +82,11 @@ class AutoDetect:
     method: str
     place: Place
     nodes: tuple[str, ...] | None = None
+
+    @property
+    def vendor_flag(self) -> str:
+        """The flag that detected GPUs have unless a line gives them another."""
+        return _FLAG_OF_DETECTION.get(self.method, "nvidia_gpu_env")
 
 
 @dataclass(frozen=True)
@@ -93,6 +125,16 @@ class GresConf:
         setting = self._autodetects.get(name) or self._autodetects.get(None)
         return setting if setting and setting.method != "off" else None
 
+    def device_variables(self, name: str) -> tuple[str, ...]:
+        """The variables that name a GPU job's devices on a node, by its `Flags=`."""
+        flags = {flag for line in self.for_node(name) if line.name == "gpu" for flag in line.flags}
+        if not flags & ENV_FLAGS:
+            detection = self.autodetect_for(name)
+            flags = {detection.vendor_flag} if detection else set(VENDOR_FLAGS)
+        if "no_gpu_env" in flags:
+            return ()
+        return tuple(variable for flag, variable in VARIABLE_OF_FLAG.items() if flag in flags)
+
     @cached_property
     def _indices(self) -> dict[str | None, list[int]]:
         indices: dict[str | None, list[int]] = defaultdict(list)
@@ -104,6 +146,17 @@ class GresConf:
     @cached_property
     def _autodetects(self) -> dict[str | None, AutoDetect]:
         return {node: setting for setting in self.autodetects for node in setting.nodes or [None]}
+
+
+def parse_cores(text: str) -> tuple[int, ...]:
+    """The cores of a list such as `0-3,8`, `[0-3]` or `0-7:2`. Empty if it is not one."""
+    cores: set[int] = set()
+    for part in text.strip("[]").split(","):
+        match = _CORE_RANGE.fullmatch(part)
+        if not match or int(match[1]) > int(match[2] or match[1]):
+            return ()
+        cores.update(range(int(match[1]), int(match[2] or match[1]) + 1, int(match[3] or 1)))
+    return tuple(sorted(cores))
 
 
 def _values(line: Line) -> dict[str, str]:
@@ -121,7 +174,7 @@ def _values(line: Line) -> dict[str, str]:
 
 def _gres_line(values: dict[str, str], nodes: tuple[str, ...] | None, place: Place) -> GresLine:
     count = None
-    if "count" in values and (count := conffile.count(values["count"])) is None:
+    if "count" in values and (count := parse_count(values["count"])) is None:
         raise Malformed(place, f"Count={values['count']} is not a number such as 100 or 10G")
     return GresLine(
         name=values["name"],

@@ -2,16 +2,51 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import os
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from atf.conf import conffile
 from atf.conf.gresconf import AutoDetect, GresConf, GresLine
-from atf.conf.slurmconf import Declared, NodeLine, SlurmConf
+from atf.conf.slurmconf import NodeLine, SlurmConf
 from atf.errors import BadInput
+from atf.slurm.gres import Gres
+
+_CONFIGLESS_CACHE = Path("/run/slurm/conf/slurm.conf")
+_USUAL_PLACES = ("/etc/slurm", "/etc/slurm-llnl", "/usr/local/etc")
+
+
+def locate(environment: Mapping[str, str], config: Mapping[str, str]) -> Path | None:
+    """A cluster's slurm.conf on this machine. `config` is its `scontrol show config`, if known."""
+    if named := environment.get("SLURM_CONF"):
+        return Path(named)
+    if environment.get("SLURM_CONF_SERVER") and not config:
+        return None
+    usual = (f"{folder}/slurm.conf" for folder in _USUAL_PLACES)
+    candidates = filter(None, (config.get("slurm_conf"), *usual, str(_CONFIGLESS_CACHE)))
+    return next((Path(path) for path in candidates if os.access(path, os.R_OK)), None)
+
+
+def gres_conf_of(environment: Mapping[str, str], config: Mapping[str, str]) -> GresConf | None:
+    """A running cluster's gres.conf, or None if this machine has none that can be read."""
+    if path := locate(environment, config):
+        name = config.get("clustername", "").lower()
+        with contextlib.suppress(BadInput):
+            return GresConf.read(path.with_name("gres.conf"), cluster_name=name)
+    return None
+
+
+def declared_gres(config: Mapping[str, str], node: str) -> list[Gres]:
+    """A node's `Gres=` as its cluster's slurm.conf has it. Empty if that cannot be read."""
+    with contextlib.suppress(BadInput):
+        lines = SlurmConf.read(Path(config.get("slurm_conf", ""))).nodes
+        return next((line.gres for line in lines if node in line.names), [])
+    return []
 
 
 @dataclass(frozen=True)
@@ -23,13 +58,13 @@ class NodeGroup:
     lines: tuple[GresLine, ...]
     autodetect: AutoDetect | None
 
-    def declared(self, name: str) -> list[Declared]:
+    def declared(self, name: str) -> list[Gres]:
         """What `Gres=` promises of a resource."""
         return [item for item in self.node.gres if item.name == name and item.count]
 
     def promised(self, name: str) -> int:
         """The sum of those counts."""
-        return sum(item.count or 0 for item in self.declared(name))
+        return sum(item.count for item in self.declared(name))
 
     def lines_of(self, name: str) -> list[GresLine]:
         return [line for line in self.lines if line.name == name]
@@ -38,7 +73,7 @@ class NodeGroup:
         """The lines with devices that Slurm takes, cut down to what `Gres=` asks for."""
         wanted: dict[str, int] = defaultdict(int)
         for item in self.declared(name):
-            wanted[(item.type or "").lower()] += item.count or 0
+            wanted[(item.type or "").lower()] += item.count
         used = []
         # The lines for all nodes have the first turn, wherever they stand.
         for line in sorted(self.lines_of(name), key=lambda line: line.nodes is not None):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from atf.conf import conffile
 from atf.conf.conffile import Line, Malformed, Place
+from atf.slurm.gres import Gres, parse_declared
 
 _NODE_KEYS = {
     "bcastaddr", "boards", "corespeccount", "corespersocket", "cpubind", "cpus", "cpuspeclist",
@@ -36,16 +37,6 @@ class Setting:
     def members(self) -> list[str]:
         """The value as a comma list."""
         return [member for member in self.value.split(",") if member]
-
-
-@dataclass(frozen=True)
-class Declared:
-    """One item of a node's `Gres=`. `count` is None where Slurm cannot read it."""
-
-    name: str
-    type: str | None
-    count: int | None
-    text: str
 
 
 @dataclass(frozen=True)
@@ -88,9 +79,12 @@ class NodeLine(Record):
     names: tuple[str, ...]
 
     @cached_property
-    def gres(self) -> list[Declared]:
-        items = re.sub(r"\([^()]*\)", "", self.value("Gres")).split(",")
-        return [_declared(item) for item in items if item]
+    def gres(self) -> list[Gres]:
+        return parse_declared(self.value("Gres"))[0]
+
+    @property
+    def unreadable_gres(self) -> list[str]:
+        return parse_declared(self.value("Gres"))[1]
 
     @property
     def features(self) -> list[str]:
@@ -190,9 +184,3 @@ def _nodes(lines: list[Line]) -> Iterator[NodeLine]:
 
 def _is_small_number(text: str) -> bool:
     return bool(re.fullmatch(r"[0-9]{1,5}", text)) and int(text) < 65_536
-
-
-def _declared(text: str) -> Declared:
-    name, *rest = (part for part in text.split(":") if part != "no_consume" or part == text)
-    count = conffile.count(rest.pop()) if rest and rest[-1][:1].isdigit() else 1
-    return Declared(name, rest[0] if rest else None, count if len(rest) < 2 else None, text)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
 from atf.conf.gresconf import GresLine
@@ -14,8 +13,6 @@ from atf.slurm.version import Version
 
 WHOLE_SOCKETS_SINCE = (24, 11)
 ONE_SOCKET_SINCE = (26, 5)
-
-_RANGE = re.compile(r"([0-9]{1,5})(?:-([0-9]{1,5})(?::([1-9][0-9]{0,4}))?)?")
 
 
 def check(site: SiteConf, group: NodeGroup, name: str, version: Version) -> Iterator[Finding]:
@@ -30,22 +27,11 @@ def check(site: SiteConf, group: NodeGroup, name: str, version: Version) -> Iter
             yield from _line(line, group.node.topology, version, sure=sure)
 
 
-def parse(text: str) -> set[int] | None:
-    """The cores of a list such as `0-3,8`, or None if it is not one."""
-    cores: set[int] = set()
-    for part in text.strip("[]").split(","):
-        match = _RANGE.fullmatch(part)
-        if not match or int(match[1]) > int(match[2] or match[1]):
-            return None
-        cores.update(range(int(match[1]), int(match[2] or match[1]) + 1, int(match[3] or 1)))
-    return cores
-
-
 def _line(line: GresLine, node: Topology, version: Version, *, sure: bool) -> Iterator[Finding]:
-    cores = parse(line.cores or "")
+    cores = line.core_ids
     size = node.cores_per_socket
     layout = f"{node.sockets} x {size} cores" + ("" if sure else ", as far as slurm.conf says")
-    if cores is None:
+    if not cores:
         cause = f"Cores={line.cores} is not a list of core numbers."
         yield error("cores-syntax", line.place, cause, f"Write a range, such as {_span(0, size)}.")
         return

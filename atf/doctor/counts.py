@@ -16,11 +16,11 @@ from atf.slurm.gres import SHARED
 def check_declaration(site: SiteConf, group: NodeGroup) -> Iterator[Finding]:
     """Judge `Gres=` by itself, and the names of both files against GresTypes."""
     place, types = group.node.place_of("Gres"), site.slurm.members("GresTypes")
+    for text in group.node.unreadable_gres:
+        cause = f"Slurm cannot read {text} in Gres=, and refuses jobs that ask for it."
+        yield error("bad-gres", place, cause, "Write NAME:COUNT or NAME:TYPE:COUNT.")
     for item in group.node.gres:
-        if item.count is None:
-            cause = f"Slurm cannot read {item.text} in Gres=, and refuses jobs that ask for it."
-            yield error("bad-gres", place, cause, "Write NAME:COUNT or NAME:TYPE:COUNT.")
-        elif item.name not in types:
+        if item.name not in types:
             yield error(
                 "not-in-grestypes",
                 place,
@@ -46,6 +46,8 @@ def check_declaration(site: SiteConf, group: NodeGroup) -> Iterator[Finding]:
 
 def check(site: SiteConf, group: NodeGroup, name: str) -> Iterator[Finding]:
     """Compare the two files for one resource of GresTypes."""
+    if group.node.unreadable_gres:
+        return
     if not any(item.name.lower() == name for item in group.node.gres):
         yield from _undeclared(site, group, name)
     elif not group.promised(name):
@@ -114,7 +116,7 @@ def _gpus(site: SiteConf, group: NodeGroup) -> Iterator[Finding]:
 
 def _example(group: NodeGroup) -> str:
     first = group.declared("gpu")[0]
-    numbers = "0" if first.count == 1 else f"[0-{(first.count or 0) - 1}]"
+    numbers = "0" if first.count == 1 else f"[0-{first.count - 1}]"
     return f"Name=gpu{f' Type={first.type}' if first.type else ''} File=/dev/nvidia{numbers}"
 
 
@@ -139,7 +141,7 @@ def _types(group: NodeGroup, lines: list[GresLine]) -> Iterator[Finding]:
 def _gpu_counts(group: NodeGroup, lines: list[GresLine]) -> Iterator[Finding]:
     promised: Counter[str] = Counter()
     for item in group.declared("gpu"):
-        promised[f"gpu:{item.type}" if item.type else "gpu"] += item.count or 0
+        promised[f"gpu:{item.type}" if item.type else "gpu"] += item.count
     given: dict[str, list[GresLine]] = {kind: [] for kind in promised}
     for line in lines:
         given.setdefault("gpu" if "gpu" in promised else f"gpu:{line.type}", []).append(line)

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from atf.conf.conffile import Malformed
 from atf.conf.gresconf import GresConf
-from atf.conf.siteconf import SiteConf
+from atf.conf.siteconf import SiteConf, locate
 from atf.conf.slurmconf import SlurmConf
 from atf.doctor import cores, exposure, files, live, machine, settings
 from atf.doctor.finding import Diagnosis, Finding, merged
@@ -24,7 +23,6 @@ OLDEST = Version(22, 5)
 NEWEST = Version(26, 5, 5)
 """The newest Slurm that the rules were checked against."""
 
-_USUAL_PLACES = ("/etc/slurm", "/etc/slurm-llnl", "/usr/local/etc", "/run/slurm/conf")
 _NO_GPUS = "no node has GPUs in its Gres=, so there was nothing to examine"
 
 
@@ -51,7 +49,7 @@ def of_files(where: Path, version: Version | None = None) -> Diagnosis:
 
 def of_local_files(environment: Mapping[str, str], version: Version | None = None) -> Diagnosis:
     """Examine the files that this machine's Slurm reads, when its controller cannot be asked."""
-    path = _slurm_conf(environment, {})
+    path = locate(environment, {})
     if path and path.with_name("gres.conf").exists():
         return of_files(path, version)
     # A login node may lack gres.conf without the GPU nodes lacking theirs.
@@ -62,7 +60,7 @@ def of_local_files(environment: Mapping[str, str], version: Version | None = Non
 
 def of_cluster(slurm: Slurm, version: Version | None = None) -> Diagnosis:
     """Examine the cluster that `slurm` reaches, as it runs or as it would on `version`."""
-    path = _slurm_conf(slurm.environment, {})
+    path = locate(slurm.environment, {})
     # Slurm's own commands crash or hang on a file that they cannot read.
     if path and (refusal := _unreadable(path)):
         return refusal
@@ -75,7 +73,7 @@ def of_cluster(slurm: Slurm, version: Version | None = None) -> Diagnosis:
         f"the cluster {cluster.config.get('clustername', '')}", version or cluster.version
     )
     site = None
-    if path := _slurm_conf(slurm.environment, cluster.config):
+    if path := locate(slurm.environment, cluster.config):
         try:
             site = SiteConf.read(path)
         except Malformed as error:
@@ -145,16 +143,6 @@ def _with_live_nodes(site: SiteConf | None, cluster: Live) -> SiteConf:
 
 def _without_false_place(finding: Finding) -> Finding:
     return dataclasses.replace(finding, place=None) if finding.place == NOWHERE else finding
-
-
-def _slurm_conf(environment: Mapping[str, str], config: Mapping[str, str]) -> Path | None:
-    if named := environment.get("SLURM_CONF"):
-        return Path(named)
-    if environment.get("SLURM_CONF_SERVER") and not config:
-        return None
-    usual = (f"{folder}/slurm.conf" for folder in _USUAL_PLACES)
-    candidates = filter(None, (config.get("slurm_conf"), *usual))
-    return next((Path(path) for path in candidates if os.access(path, os.R_OK)), None)
 
 
 def _unreadable(path: Path) -> Diagnosis | None:

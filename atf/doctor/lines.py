@@ -5,15 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from atf.conf.gresconf import GresLine
+from atf.conf.gresconf import ENV_FLAGS, FLAGS, VENDOR_FLAGS, GresLine
 from atf.conf.siteconf import NodeGroup
 from atf.doctor.finding import Finding, error, stopper, warning
 from atf.slurm.gres import SHARED
 from atf.slurm.version import Version
-
-_VENDOR_FLAGS = frozenset({"nvidia_gpu_env", "amd_gpu_env", "intel_gpu_env", "opencl_env"})
-_ENV_FLAGS = _VENDOR_FLAGS | {"no_gpu_env"}
-_FLAGS = _ENV_FLAGS | {"countonly", "explicit", "one_sharing", "all_sharing", "env_uuid"}
 
 
 def check(group: NodeGroup, name: str, version: Version) -> Iterator[Finding]:
@@ -46,10 +42,10 @@ def _files(line: GresLine) -> Iterator[Finding]:
 
 
 def _flags(line: GresLine, version: Version, *, detected: bool) -> Iterator[Finding]:
-    if "no_gpu_env" in line.flags and line.flags & _VENDOR_FLAGS:
+    if "no_gpu_env" in line.flags and line.flags & VENDOR_FLAGS:
         cause = "no_gpu_env stands beside a flag that sets a variable, so slurmd stops."
         yield stopper("env-flags", line.place, cause, "Keep one or the other.")
-    for flag in sorted(line.flags - _FLAGS):
+    for flag in sorted(line.flags - FLAGS):
         cause = f"Slurm has no flag {flag}, and says nothing about it."
         yield warning("unknown-flag", line.place, cause, "See Flags in gres.conf(5).")
     if line.name != "gpu" or not line.devices:
@@ -57,7 +53,7 @@ def _flags(line: GresLine, version: Version, *, detected: bool) -> Iterator[Find
     if "countonly" in line.flags:
         cause = "CountOnly turns the GPU plugin off, so jobs get no CUDA_VISIBLE_DEVICES."
         yield error("no-gpu-variables", line.place, cause, "Remove CountOnly.")
-    elif line.flags and not line.flags & _ENV_FLAGS and version[:2] == (24, 11) and not detected:
+    elif line.flags and not line.flags & ENV_FLAGS and version[:2] == (24, 11) and not detected:
         yield error(
             "no-gpu-variables",
             line.place,
@@ -93,11 +89,11 @@ def _uniform(lines: list[GresLine]) -> Iterator[Finding]:
 def _env_flags(lines: list[GresLine], *, detected: bool) -> Iterator[Finding]:
     if not lines:
         return
-    first = lines[0].flags & _ENV_FLAGS
+    first = lines[0].flags & ENV_FLAGS
     if detected and not first:
         return  # the default then depends on what is detected
     for line in lines[1:]:
-        if line.flags & _ENV_FLAGS not in (frozenset(), first or _VENDOR_FLAGS):
+        if line.flags & ENV_FLAGS not in (frozenset(), first or VENDOR_FLAGS):
             yield stopper(
                 "env-flags",
                 line.place,
@@ -118,8 +114,8 @@ def _repeated_devices(lines: list[GresLine]) -> Iterator[Finding]:
 def _links(lines: list[GresLine]) -> Iterator[Finding]:
     gpus = sum(line.devices for line in lines)
     for line in lines:
-        links = (line.links or "").split(",")
-        if line.links and (line.devices > 1 or links.count("-1") != 1 or len(links) != gpus):
+        links = line.link_counts
+        if line.links and (line.devices > 1 or links.count(-1) != 1 or len(links) != gpus):
             yield warning(
                 "links",
                 line.place,

@@ -105,5 +105,5 @@ def _holds(node: Node, name: str, key: str, value: str) -> bool:
     if key == "flags":
         return set(value.lower().split(",")) <= (node.gres_flags(name) or frozenset())
     if key == "cores":
-        return any(parse_ranges(line.cores or "") == parse_ranges(value) for line in lines)
+        return any(list(line.core_ids) == parse_ranges(value) for line in lines)
     return key == "links" and any(line.links == value for line in lines)

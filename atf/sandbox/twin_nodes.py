@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from atf.cluster.shape import NodeShape
 from atf.conf.conffile import Place
-from atf.conf.gresconf import GresLine
+from atf.conf.gresconf import ENV_FLAGS, GresLine
 from atf.conf.siteconf import NodeGroup
 from atf.errors import BadInput
 from atf.sandbox.twin_settings import GPU_GRES, fits
@@ -18,12 +18,6 @@ CARRIED_KEYS = frozenset({
     "realmemory", "sockets", "socketsperboard", "threadspercore",
 })  # fmt: skip
 _MAX_DEVICES = 1024
-_FLAG_OF_DETECTION = {
-    "nvml": "nvidia_gpu_env",
-    "nvidia": "nvidia_gpu_env",
-    "rsmi": "amd_gpu_env",
-    "oneapi": "intel_gpu_env",
-}
 
 
 def gpu_shape(group: NodeGroup) -> NodeShape:
@@ -38,7 +32,7 @@ def gpu_shape(group: NodeGroup) -> NodeShape:
     elif group.autodetect:
         lines = [_with_vendor_flag(line, group) if line.name == "gpu" else line for line in lines]
     stand_ins = _stand_ins(lines)
-    gres = ",".join(_plain(item.text, place) for item in items)
+    gres = ",".join(_plain(str(item), place) for item in items)
     # Where CPUs= counts cores, Slurm schedules no threads.
     threads = node.threads_per_core if node.cpus > node.cores else 1
     try:
@@ -69,12 +63,9 @@ def _as_detected(group: NodeGroup) -> Iterator[GresLine]:
 
 
 def _with_vendor_flag(line: GresLine, group: NodeGroup) -> GresLine:
-    flag = _FLAG_OF_DETECTION.get(group.autodetect.method if group.autodetect else "")
-    if not flag or any(
-        name.endswith("_env") for gpu in group.lines_of("gpu") for name in gpu.flags
-    ):
+    if not group.autodetect or any(gpu.flags & ENV_FLAGS for gpu in group.lines_of("gpu")):
         return line
-    return dataclasses.replace(line, flags=line.flags | {flag})
+    return dataclasses.replace(line, flags=line.flags | {group.autodetect.vendor_flag})
 
 
 def _stand_ins(lines: list[GresLine]) -> dict[str, str]:

@@ -12,7 +12,7 @@ from atf.errors import BadInput
 SHARED = ("mps", "shard")
 
 _ITEM = re.compile(r"(?:[^,()]|\([^()]*\))+")
-_COUNT = re.compile(r"(\d+)([KMGTP]?)", re.IGNORECASE)
+_COUNT = re.compile(r"([0-9]{1,20})([KMGTP]?)", re.IGNORECASE)
 _SHARES = re.compile(r"(?:\d+|-)/\d+(?:,(?:\d+|-)/\d+)*")
 
 
@@ -29,6 +29,11 @@ class Gres:
     sockets: tuple[int, ...] = ()
     no_consume: bool = False
 
+    def __str__(self) -> str:
+        """As slurm.conf has it."""
+        words = (self.name, self.type, "no_consume" * self.no_consume, str(self.count))
+        return ":".join(filter(None, words))
+
 
 def parse_gres(text: str) -> list[Gres]:
     """The items of a GRES string. Raises BadInput for what is none."""
@@ -38,6 +43,22 @@ def parse_gres(text: str) -> list[Gres]:
     if ",".join(items) != text:
         raise BadInput(f"cannot read the GRES {text!r}: write it as gpu:2 or gpu:a100:2,mps:200")
     return [_item(item.strip()) for item in items]
+
+
+def parse_declared(text: str) -> tuple[list[Gres], list[str]]:
+    """The items of a `Gres=` in slurm.conf, and the text of those that Slurm cannot read."""
+    items, unreadable = [], []
+    for word in _ITEM.findall(text):
+        try:
+            item = _item(word)
+        except BadInput:
+            item = None
+        # Here a last part that begins with a digit must be a count, even in `gpu:1g.10gb`.
+        if item is None or (word == f"{item.name}:{item.type}" and str(item.type)[0].isdigit()):
+            unreadable.append(word)
+        else:
+            items.append(item)
+    return items, unreadable
 
 
 def parse_ranges(text: str) -> list[int]:
@@ -109,13 +130,13 @@ def _item(text: str) -> Gres:
     name, *parts = re.split(r"[:=]", head)
     no_consume = "no_consume" in parts
     parts = [part for part in parts if part != "no_consume"]
-    count = _count(parts[-1]) if parts else None
+    count = parse_count(parts[-1]) if parts else None
     types = parts if count is None else parts[:-1]
     if not all(re.fullmatch(r"\w[\w.+-]*", word) for word in (name, *types)) or len(types) > 1:
         raise BadInput(f"cannot read the GRES {text!r}: write it as name[:type][:count]")
     label, _, value = detail.partition(":")
     if label == "CNT":
-        count = _count(value)
+        count = parse_count(value)
     return Gres(
         name,
         type=types[0] if types else None,
@@ -127,7 +148,8 @@ def _item(text: str) -> Gres:
     )
 
 
-def _count(text: str) -> int | None:
+def parse_count(text: str) -> int | None:
+    """A count such as `200` or `10G`, or None if `text` is not one."""
     match = _COUNT.fullmatch(text)
     return int(match[1]) << 10 * " KMGTP".index(match[2].upper() or " ") if match else None
 

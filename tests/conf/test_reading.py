@@ -2,11 +2,13 @@ import os
 
 import pytest
 
-from atf.conf import conffile
+from atf.cluster.node import Node
+from atf.conf import conffile, siteconf
 from atf.conf.conffile import Malformed
 from atf.conf.gresconf import GresConf
 from atf.conf.slurmconf import SlurmConf
 from atf.errors import BadInput
+from atf.slurm.records import NodeRecord
 
 
 @pytest.fixture
@@ -28,6 +30,23 @@ def test_a_gres_line_in_full(file):
     assert (gpu.flags, gpu.place.line, bandwidth.place.line) == ({"a", "b"}, 2, 4)
     assert bandwidth.count == 4 * 2**30
     assert conf.for_node("n3") == [bandwidth]
+
+
+@pytest.mark.parametrize(
+    ("typed", "cores"),
+    [("[0-3]", (0, 1, 2, 3)), ("0-7:2", (0, 2, 4, 6)), ("4,0-1", (0, 1, 4)), ("3-0", ())],
+)
+def test_a_node_has_the_cores_that_the_doctor_reads(file, typed, cores):
+    conf = GresConf.read(file(f"Name=gpu File=/dev/g0 Cores={typed} Links=x"))
+    (gpu,) = Node(NodeRecord({"NodeName": "n", "Gres": "gpu:1"}), {}, conf).gpus
+    assert (gpu.cores, gpu.links) == (cores, ())
+
+
+def test_a_running_clusters_gres_conf_is_read_with_its_name(file):
+    file("Name=gpu File=/dev/g0", "orion.conf")
+    file("Include %c.conf", "gres.conf")
+    conf = siteconf.gres_conf_of({"SLURM_CONF": str(file(""))}, {"clustername": "Orion"})
+    assert [line.files for line in conf.lines] == [("/dev/g0",)]
 
 
 def test_a_nodes_own_autodetect_wins(file):
