@@ -11,6 +11,7 @@ from atf.slurm.gres import SHARED, parse_gres, total
 
 MAX_NODES = 256
 MAX_GPUS = 64
+_ADDRESS_KEYS = ("nodename", "nodehostname", "nodeaddr", "bcastaddr", "port")
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class NodeShape:
     gres_conf: Sequence[str] | None = None
     prefix: str = "n"
     """Nodes are named by this and their number in the cluster."""
+    settings: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """More keys for their lines of slurm.conf, such as `Weight`."""
 
     def __post_init__(self) -> None:
         for name in ("count", "cpus", "sockets", "threads", "memory"):
@@ -46,6 +49,9 @@ class NodeShape:
             raise BadInput(f"{self.prefix!r} cannot begin a node's name")
         if re.search(r"[\s#]", self.gres + self.features):
             raise BadInput(f"GRES and features hold no spaces or #: {self.gres} {self.features}")
+        for key, value in self.settings.items():
+            if key.lower() in _ADDRESS_KEYS or not re.fullmatch(r"\w+=[^\s#]+", f"{key}={value}"):
+                raise BadInput(f"{key}={value} cannot go on the line of a sandbox's node")
         gres = parse_gres(self.gres)
         if total(gres, "gpu") > MAX_GPUS:
             raise BadInput(f"{self.gres}: a sandbox's node has at most {MAX_GPUS} GPUs")
@@ -73,7 +79,9 @@ class Shape:
     """A whole sandbox. The default is two nodes of 6 CPUs with `gpu:2,mps:200`.
 
     `settings` go into slurm.conf. `scripts` maps `Prolog`, `Epilog`, `TaskProlog` and the like to
-    the text of a script. `environment` is given to every command, and so to every job.
+    the text of a script. `environment` is given to every command, and so to every job. `files`
+    maps names to the text of more files beside slurm.conf, with `{dev}` as in `NodeShape`. The text
+    for gres.conf follows the nodes' own lines.
     """
 
     nodes: Sequence[NodeShape] = (NodeShape(),)
@@ -81,10 +89,14 @@ class Shape:
     scripts: Mapping[str, str] = field(default_factory=dict)
     environment: Mapping[str, str] = field(default_factory=dict)
     partitions: Sequence[str] = ("PartitionName=main Nodes=ALL Default=YES",)
+    files: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not 1 <= (count := sum(nodes.count for nodes in self.nodes)) <= MAX_NODES:
             raise BadInput(f"a sandbox has 1 to {MAX_NODES} nodes, not {count}")
+        for name in self.files:
+            if not re.fullmatch(r"\w[\w.-]*", name):
+                raise BadInput(f"{name!r} is not the plain name of a file beside slurm.conf")
 
     def named_nodes(self) -> dict[str, NodeShape]:
         each = [nodes for nodes in self.nodes for _ in range(nodes.count)]

@@ -88,8 +88,6 @@ def _from_debian(scratch: Path, target: Path) -> None:
     for package in packages:
         _run(["dpkg-deb", "--extract", str(package), str(scratch / "root")], scratch)
     _drop_newer_c_library(scratch / "root")
-    for daemon in (scratch / "root/usr/sbin").glob("*-wlm"):  # Debian 12's names
-        daemon.rename(daemon.with_name(daemon.name.removesuffix("-wlm")))
     _point_daemons_at_their_libraries(scratch / "root")
     (scratch / "root").rename(target)
 

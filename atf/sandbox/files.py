@@ -6,7 +6,7 @@ import os
 import pwd
 import re
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from atf.cluster.shape import NodeShape, Shape
@@ -15,6 +15,7 @@ from atf.sandbox.network import Network
 from atf.sandbox.programs import Programs
 from atf.slurm import hostlist, releases
 from atf.slurm.gres import parse_gres
+from atf.slurm.version import Version
 
 _DEFAULTS = {
     "ClusterName": "atf",
@@ -52,8 +53,14 @@ def write(folder: Path, shape: Shape, programs: Programs, network: Network) -> N
     (folder / "munge.key").touch(0o600)
     (folder / "munge.key").write_bytes(os.urandom(128))
     (folder / "plugstack.conf").touch()
-    (folder / "cgroup.conf").write_text(releases.idle_cgroup_conf(programs.version))
-    (folder / "gres.conf").write_text(_gres_conf(folder / "dev", nodes))
+    write_cgroup_conf(folder, programs.version)
+    gres = (f"NodeName={name} {line}\n" for name in nodes for line in nodes[name].gres_lines())
+    texts = {"gres.conf": "", **shape.files}
+    texts["gres.conf"] = "".join(gres) + texts["gres.conf"]
+    for name, text in texts.items():
+        if name == "slurm.conf" or (name != "plugstack.conf" and (folder / name).exists()):
+            raise PrivateSetting(f"a sandbox writes {name} itself, to keep apart from the machine")
+        (folder / name).write_text(_with_stand_ins(text, folder / "dev"))
 
     settings = _settings(shape, _private_settings(folder, programs, network), network)
     for key, text in shape.scripts.items():
@@ -74,13 +81,32 @@ def write(folder: Path, shape: Shape, programs: Programs, network: Network) -> N
     (folder / "slurm.conf").write_text("\n".join([*lines, *partitions, ""]))
 
 
-def let_srun_listen_anywhere(folder: Path) -> None:
-    """Drops NoInAddrAny once slurmd has read it.
+def write_cgroup_conf(folder: Path, version: Version) -> None:
+    _replace(folder / "cgroup.conf", releases.idle_cgroup_conf(version))
 
-    srun would listen at the host's address, such as Debian's 127.0.1.1, and be called at 127.0.0.1.
-    """
-    conf = folder / "slurm.conf"
-    conf.write_text(conf.read_text().replace(",NoInAddrAny", ""))
+
+def write_variant(folder: Path, reader: str, own: Mapping[str, str]) -> str:
+    """The path of a slurm.conf for one reader, in which its own settings win."""
+    conf, variant = folder / "slurm.conf", folder / f"slurm.conf.{reader}"
+    if not own and not variant.exists():
+        return str(conf)
+    _replace(variant, "".join([f"Include {conf}\n", *(f"{k}={v}\n" for k, v in own.items())]))
+    return str(variant)
+
+
+def listening(shape: Shape, network: Network) -> dict[str, str]:
+    """What slurmd needs beyond slurm.conf to listen on one address."""
+    if not network.slurmd_parameters:
+        return {}
+    key = "CommunicationParameters"
+    return {key: ",".join([_settings(shape, {}, network)[key], *network.slurmd_parameters])}
+
+
+def _replace(path: Path, text: str) -> None:
+    """In one step, since daemons and jobs may be reading it."""
+    draft = path.with_name(f"{path.name}.new")
+    draft.write_text(text)
+    draft.replace(path)
 
 
 def _private_settings(folder: Path, programs: Programs, network: Network) -> dict[str, str]:
@@ -146,17 +172,15 @@ def _node_line(name: str, node: NodeShape, address: str, port: int) -> str:
         "RealMemory": node.memory,
         "Gres": node.gres,
         "Features": node.features,
+        **node.settings,
     }
     return " ".join(f"{key}={value}" for key, value in fields.items() if value)
 
 
-def _gres_conf(dev: Path, nodes: dict[str, NodeShape]) -> str:
-    lines = [
-        f"NodeName={name} {line}" for name, node in nodes.items() for line in node.gres_lines()
-    ]
+def _with_stand_ins(text: str, dev: Path) -> str:
     # Slurm takes any character device for a GPU, if its name ends in a number of its own.
-    for pattern in set(re.findall(r"\{dev\}/((?:[\w.-]|\[[\d,-]+\])+)", "\n".join(lines))):
+    for pattern in set(re.findall(r"\{dev\}/((?:[\w.-]|\[[\d,-]+\])+)", text)):
         for name in hostlist.expand(pattern):
             if not (dev / name).is_symlink():
                 (dev / name).symlink_to("/dev/null")
-    return "".join(line.replace("{dev}", str(dev)) + "\n" for line in lines)
+    return text.replace("{dev}", str(dev))

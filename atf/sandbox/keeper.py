@@ -6,9 +6,10 @@ import contextlib
 import marshal
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from atf.cluster.polling import happens
 from atf.errors import CouldNotCheck
 
 _LAST_LINES = 15
@@ -17,9 +18,12 @@ _LAST_LINES = 15
 class Keeper:
     """Starts daemons that cannot outlive this process. Closing it also removes `folder`."""
 
+    PATIENCE = 60
+    """In seconds. slurmd waits 19 for a device file that is missing before it says so."""
+
     def __init__(self, folder: Path) -> None:
         self._logs = folder / "log"
-        self._names: list[str] = []
+        self._names: dict[str, None] = {}
         script = Path(__file__).with_name("keeper_process.py")
         self._process = subprocess.Popen(
             [sys.executable, "-I", "-S", str(script), str(folder)],
@@ -32,12 +36,12 @@ class Keeper:
 
     def start(self, name: str, argv: Sequence[object], environment: Mapping[str, str]) -> None:
         (self._logs / f"{name}.ended").unlink(missing_ok=True)
-        self._names.append(name)
+        self._names[name] = None
         self._order({"start": name, "argv": [*map(str, argv)], "env": dict(environment)})
 
     def stop(self, name: str) -> None:
         """Asks a daemon to end; `has_ended` tells when it has."""
-        self._names.remove(name)
+        self._names.pop(name, None)
         self._order({"stop": name})
 
     def watch(self, session: int) -> None:
@@ -53,6 +57,16 @@ class Keeper:
             raise CouldNotCheck("the process that keeps the sandbox's daemons has ended")
         for name in filter(self.has_ended, self._names):
             raise CouldNotCheck(f"the sandbox's daemon {name} ended. {self.last_words(name)}")
+
+    def wait_for(self, name: str, action: str, is_done: Callable[[], object]) -> None:
+        """Waits for a daemon to do something. Raises with its log if it does not."""
+
+        def is_done_or_dead() -> object:
+            self.check()
+            return is_done()
+
+        if not happens(is_done_or_dead, self.PATIENCE):
+            raise CouldNotCheck(f"{name} did not {action}. {self.last_words(name)}")
 
     def last_words(self, name: str) -> str:
         output = self._logs / f"{name}.out"

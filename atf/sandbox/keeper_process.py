@@ -98,8 +98,8 @@ class _Keeper:
             found += children.pop(pid, [])
 
     def _carries_our_configuration(self, pid: int) -> bool:
-        mark = os.fsencode(f"SLURM_CONF={self.folder}/slurm.conf")
-        return mark in _read(f"/proc/{pid}/environ").split(b"\0")
+        mark = os.fsencode(f"SLURM_CONF={self.folder}/")
+        return any(each.startswith(mark) for each in _read(f"/proc/{pid}/environ").split(b"\0"))
 
 
 def _read(path: str) -> bytes:

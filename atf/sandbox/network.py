@@ -20,6 +20,8 @@ class Network:
     """Whether the controller reaches this host although it is not a node."""
     parameters: list[str]
     """Slurm's `CommunicationParameters`."""
+    slurmd_parameters: list[str]
+    """Those that slurmd can take as well, and srun cannot."""
     controller_port: int
     node_ports: list[int]
 
@@ -28,15 +30,22 @@ def claim(nodes: int, claims: contextlib.ExitStack) -> Network:
     """Ports for a controller and its nodes, safe from other sandboxes until `claims` closes."""
     controller, *others = (_claim_port(claims) for _ in range(nodes + 1))
     address = own_address()
-    # The daemons then listen on the host name's address alone, and not on every interface.
-    parameters = ["NoCtldInAddrAny", "NoInAddrAny"] if address else []
+    parameters: list[str] = []
+    for_slurmd: list[str] = []
+    if address:
+        # Slurm then listens on the host name's address alone, and not on every interface.
+        parameters.append("NoCtldInAddrAny")
+        # srun is called back where its call came from, which for Debian's 127.0.1.1 is 127.0.0.1.
+        (parameters if _source_of_calls_to(address) == address else for_slurmd).append(
+            "NoInAddrAny"
+        )
     has_network = _has_ipv4_beyond_loopback()
     if not has_network:
         # Slurm then resolves no IPv4 address at all, unless it asks for both families.
         parameters.append("EnableIPv6")
     # 22.05 calls a host that is no node at the wildcard address. That of IPv6 leads nowhere.
     finds_host = bool(address) and has_network
-    return Network(address or "127.0.0.1", finds_host, parameters, controller, others)
+    return Network(address or "127.0.0.1", finds_host, parameters, for_slurmd, controller, others)
 
 
 def is_listening(address: str, port: int) -> bool:
@@ -71,6 +80,12 @@ def own_address() -> str | None:
     except OSError:
         return None
     return address
+
+
+def _source_of_calls_to(address: str) -> str:
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((address, _PORTS.start))  # sends nothing
+        return str(probe.getsockname()[0])
 
 
 def _has_ipv4_beyond_loopback() -> bool:

@@ -7,7 +7,7 @@ import os
 import shutil
 import subprocess
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from atf.errors import CouldNotCheck
@@ -15,6 +15,7 @@ from atf.sandbox import fetch
 from atf.slurm.version import Version
 
 PREFIX_VARIABLE = "ATF_SLURM_PREFIX"
+Prefix = str | os.PathLike[str]
 _REQUIRED = (
     "munged", "slurmctld", "slurmd", "slurmstepd",
     "salloc", "sbatch", "scancel", "scontrol", "sinfo", "squeue", "srun",
@@ -48,6 +49,19 @@ class Programs:
         found = (path for at in patterns for path in self.prefix.glob(f"{at}/auth_munge.so"))
         return next((path.parent for path in found), None)
 
+    def by_usual_names(self, folder: Path) -> Programs:
+        """The same, through links in `folder` for those that have another name.
+
+        Debian 12 ships slurmctld-wlm and so on. Started by that name, it ignores all GRES.
+        """
+        renamed = [name for name, path in self.paths.items() if path.name != name]
+        links = {name: folder / f"sbin-{self.version}" / name for name in renamed}
+        for name, link in links.items():
+            link.parent.mkdir(exist_ok=True)
+            if not link.is_symlink():
+                link.symlink_to(self.paths[name])
+        return replace(self, paths={**self.paths, **links}) if links else self
+
     def environment(self, base: Mapping[str, str]) -> dict[str, str]:
         """`base`, with what it takes to find and load these programs."""
         environment = dict(base)
@@ -62,7 +76,7 @@ def find() -> Programs | None:
     """The programs that are at hand without fetching any."""
     if named := os.environ.get(PREFIX_VARIABLE):
         return _complete(Path(named).absolute(), f"{PREFIX_VARIABLE}={named}")
-    search = [*os.get_exec_path(), *_DAEMON_FOLDERS]
+    search = _usual_folders()
     if srun := shutil.which("srun"):  # a build from source keeps its daemons beside its commands
         search.insert(0, str(Path(srun).parent.parent / "sbin"))
         paths = _locate(search)
@@ -78,10 +92,23 @@ def provide() -> Programs:
     return find() or _complete(fetch.fetch(), "what was fetched")
 
 
+def at(prefix: Prefix) -> Programs:
+    """Those of a build's `--prefix`, or of a folder of unpacked packages."""
+    return _complete(Path(prefix).absolute(), os.fspath(prefix))
+
+
+def _usual_folders() -> list[str]:
+    return [*os.get_exec_path(), *_DAEMON_FOLDERS]
+
+
 def _complete(prefix: Path, label: str) -> Programs:
     paths = _locate([str(prefix / folder) for folder in ("usr/sbin", "usr/bin", "sbin", "bin")])
-    if missing := [name for name in _REQUIRED if name not in paths]:
+    if missing := [name for name in _REQUIRED if name not in {*paths, "munged"}]:
         raise CouldNotCheck(f"{label} lacks {', '.join(missing)}")
+    if "munged" not in paths:  # MUNGE is a project of its own, and no part of a build of Slurm
+        if not (munged := shutil.which("munged", path=os.pathsep.join(_usual_folders()))):
+            raise CouldNotCheck(f"munged is neither in {label} nor on PATH: install MUNGE")
+        paths["munged"] = Path(munged).absolute()
     programs = Programs(paths, prefix)
     if programs.plugin_dir is None:
         raise CouldNotCheck(f"{label} lacks Slurm's MUNGE plugin, and a sandbox never runs without")
@@ -90,7 +117,6 @@ def _complete(prefix: Path, label: str) -> Programs:
 
 def _locate(folders: list[str]) -> dict[str, Path]:
     search = os.pathsep.join(folders)
-    # Debian 12 names the daemons slurmd-wlm and so on, and links them only on installation.
     found = {
         name: shutil.which(name, path=search) or shutil.which(f"{name}-wlm", path=search)
         for name in _REQUIRED

@@ -1,0 +1,183 @@
+"""What an administrator does to a sandbox: start, restart, reconfigure and upgrade its daemons."""
+
+from __future__ import annotations
+
+import functools
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+from atf.cluster.polling import happens, ticks
+from atf.cluster.shape import Shape
+from atf.errors import BadInput, CouldNotCheck
+from atf.sandbox import files, programs
+from atf.sandbox.keeper import Keeper
+from atf.sandbox.network import Network, is_listening
+from atf.sandbox.programs import Prefix, Programs
+from atf.slurm import queries
+from atf.slurm.commands import Slurm
+from atf.slurm.environment import CONNECTION, scrubbed
+from atf.slurm.records import NodeRecord
+
+
+class Control:
+    """The daemons of the sandbox in `folder`. Each method returns once its change has taken effect.
+
+    A `prefix` names another release's programs, as ATF_SLURM_PREFIX does. What was started from
+    one stays with it. Slurm is upgraded in this order: controller, nodes, commands.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        shape: Shape,
+        first: Programs,
+        network: Network,
+        keeper: Keeper,
+        on_change: Callable[[], None],
+    ) -> None:
+        first = first.by_usual_names(folder)
+        self._folder, self._shape, self._first = folder, shape, first
+        self._network, self._keeper, self._on_change = network, keeper, on_change
+        self._nodes = list(shape.named_nodes())
+        self._programs = dict.fromkeys(["slurmctld", *self._nodes], first)
+        # Most builds refuse a credential that their munged has seen, even for another node.
+        self._munge = {node: f"munge-{node}" for node in self._nodes[1:]}
+        self._inherited = {k: v for k, v in scrubbed(os.environ).items() if k not in CONNECTION}
+        self.slurm = Slurm(self._environment("commands", first), on_start=keeper.watch)
+
+    def start(self) -> dict[str, NodeRecord]:
+        """Starts all daemons for the first time, and returns the nodes as they registered."""
+        names = ["munge", *self._munge.values()]
+        for name in names:
+            self._start_munge(name)
+        for name in names:
+            self._keeper.wait_for(f"{name}d", "start", (self._folder / f"{name}.pid").exists)
+        self._start_controller()
+        self._start_nodes(self._nodes)
+        return self.wait_until_registered()
+
+    def restart_controller(self, *flags: str, prefix: Prefix | None = None) -> None:
+        """Stops slurmctld, which saves its state, and starts it again with these flags.
+
+        The nodes report to it some seconds later: see `wait_until_registered`.
+        """
+        self._stop(["slurmctld"], prefix)
+        self._start_controller(*flags)
+
+    def restart_node(self, name: str, *, prefix: Prefix | None = None) -> None:
+        """Stops a node's slurmd and starts it again. Its jobs go on."""
+        if name not in self._nodes:
+            raise BadInput(f"the sandbox has no node {name!r}")
+        before = queries.nodes(self.slurm, [name])[name].fields["SlurmdStartTime"]
+        self._stop([name], prefix)
+        time.sleep(1.02 - time.time() % 1)  # the controller shows start times in whole seconds
+        self._start_nodes([name])
+        self._wait_for_nodes([name], lambda node: node.fields["SlurmdStartTime"] != before)
+
+    def restart_all(self, *, clean: bool = False) -> None:
+        """Restarts the controller and all nodes. `clean` drops their saved state."""
+        self._stop(["slurmctld", *self._nodes], None)
+        flags = ["-c"] if clean else []
+        self._start_controller(*flags)
+        self._start_nodes(self._nodes, *flags)
+        self.wait_until_registered()
+
+    def reconfigure(self) -> None:
+        """Has all daemons read their files again, by `scontrol reconfigure`."""
+        if not (result := self.slurm.run(["scontrol", "reconfigure"])).ok:
+            self._keeper.check()
+            raise CouldNotCheck(str(result))
+        self._on_change()
+        self.wait_until_registered()
+
+    def use_commands(self, prefix: Prefix) -> None:
+        """From now on, sbatch and the other commands are those of another release."""
+        self.slurm.environment = self._environment("commands", self._at(prefix))
+
+    def wait_until_registered(self) -> dict[str, NodeRecord]:
+        """Waits until each node has reported to this controller, and returns their records.
+
+        A job that is launched before then may hang for a minute.
+        """
+        return self._wait_for_nodes(self._nodes, lambda node: True)
+
+    def _at(self, prefix: Prefix) -> Programs:
+        return programs.at(prefix).by_usual_names(self._folder)
+
+    def _stop(self, names: Iterable[str], prefix: Prefix | None) -> None:
+        successor = self._at(prefix) if prefix else None
+        for name in names:
+            self._keeper.stop(name)
+            self._keeper.wait_for(name, "stop", functools.partial(self._keeper.has_ended, name))
+            self._programs[name] = successor or self._programs[name]
+        self._on_change()
+
+    def _start_munge(self, name: str) -> None:
+        kinds = {"socket": "socket", "pid-file": "pid", "seed-file": "seed"}
+        own = [f"--{option}={self._folder}/{name}.{suffix}" for option, suffix in kinds.items()]
+        argv = [self._first.paths["munged"], "--foreground", "--force", *own]
+        key = f"--key-file={self._folder}/munge.key"
+        self._keeper.start(f"{name}d", [*argv, key], self._first.environment(self._inherited))
+
+    def _start_controller(self, *flags: str) -> None:
+        self._start("slurmctld", "slurmctld", ["-D", *flags], {})
+        address = self._network.address, self._network.controller_port
+        self._keeper.wait_for("slurmctld", "start", lambda: is_listening(*address))
+
+    def _start_nodes(self, names: list[str], *flags: str) -> None:
+        pid_files = {name: self._folder / "spool" / f"{name}.pid" for name in names}
+        for name, pid_file in pid_files.items():
+            pid_file.unlink(missing_ok=True)
+            used = self._programs[name]
+            files.write_cgroup_conf(self._folder, used.version)
+            stepd = used.paths["slurmstepd"]
+            own = {**self._own_munge(name), **files.listening(self._shape, self._network)}
+            self._start(name, "slurmd", ["-D", "-N", name, "-d", stepd, *flags], own)
+        for name, pid_file in pid_files.items():  # cheaper to look for than to ask the controller
+            self._keeper.wait_for(name, "start", pid_file.exists)
+            # Jobs read their node's file, and their srun must not listen as slurmd does.
+            self._environment(name, self._programs[name], self._own_munge(name))
+
+    def _own_munge(self, node: str) -> dict[str, str]:
+        name = self._munge.get(node)
+        return {"AuthInfo": f"socket={self._folder}/{name}.socket"} if name else {}
+
+    def _start(
+        self, name: str, program: str, arguments: Iterable[object], own: Mapping[str, str]
+    ) -> None:
+        used = self._programs[name]
+        environment = self._environment(name, used, own)
+        # Or hwloc would load the machine's X11, OpenCL and GPU libraries into every slurmstepd.
+        environment["HWLOC_PLUGINS_PATH"] = str(self._folder / "no-plugins")
+        self._keeper.start(name, [used.paths[program], *arguments], environment)
+
+    def _environment(
+        self, reader: str, used: Programs, own: Mapping[str, str] | None = None
+    ) -> dict[str, str]:
+        """Writes the settings that are this reader's own, and returns where it finds them."""
+        plugins = {"PluginDir": str(used.plugin_dir)} if used != self._first else {}
+        conf = files.write_variant(self._folder, reader, {**(own or {}), **plugins})
+        return {**used.environment(self._inherited), **self._shape.environment, "SLURM_CONF": conf}
+
+    def _wait_for_nodes(
+        self, names: list[str], is_new: Callable[[NodeRecord], bool]
+    ) -> dict[str, NodeRecord]:
+        silent: list[str] = []
+        for _ in ticks(self._keeper.PATIENCE, first=0.01, longest=0.2):
+            self._keeper.check()
+            try:
+                records = queries.nodes(self.slurm)
+            except CouldNotCheck:
+                # A dying controller drops its connections a moment before it is seen to end.
+                happens(lambda: self._keeper.has_ended("slurmctld"), 5)
+                self._keeper.check()
+                raise
+            known = (records[name] for name in names if name in records)
+            silent = [node.name for node in known if not (node.has_registered and is_new(node))]
+            if not silent:
+                return records
+        raise CouldNotCheck(
+            f"node {silent[0]} did not register. {self._keeper.last_words(silent[0])}"
+        )
