@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from pathlib import Path
 
 import click
@@ -11,16 +10,16 @@ import click
 from atf.cluster import attached
 from atf.doctor import diagnose, text
 from atf.doctor.finding import Diagnosis
-from atf.errors import AtfError
+from atf.errors import AtfError, BadInput
+from atf.slurm import releases
 from atf.slurm.version import Version
 
 
 def _version(context: click.Context, option: click.Parameter, value: str | None) -> Version | None:
-    if value is None:
-        return None
-    if not re.fullmatch(r"[0-9]{2}\.(0?[1-9]|1[0-2])(\.[0-9]{1,3})?", value):
-        raise click.BadParameter(f"{value!r} is not a Slurm version such as 24.11 or 24.11.5")
-    return Version.parse(value)
+    try:
+        return None if value is None else releases.named(value)
+    except BadInput as error:
+        raise click.BadParameter(str(error)) from None
 
 
 @click.command()

@@ -7,12 +7,25 @@ from collections.abc import Iterator
 from atf.conf.gresconf import GresLine
 from atf.conf.siteconf import NodeGroup, SiteConf
 from atf.conf.slurmconf import Topology
-from atf.doctor.finding import Finding, error, series, stopper, warning
+from atf.doctor.finding import Finding, Kind
 from atf.slurm.gres import SHARED
+from atf.slurm.releases import series, since, supports
 from atf.slurm.version import Version
 
-WHOLE_SOCKETS_SINCE = (24, 11)
-ONE_SOCKET_SINCE = (26, 5)
+CORES_SYNTAX = Kind("cores-syntax", "`Cores=` is no list of numbers")
+CORES_OUT_OF_RANGE = Kind(
+    "cores-out-of-range", "thread numbers in `Cores=`: ignored, or the node is invalid"
+)
+CORES_PART_SOCKET = Kind(
+    "cores-part-socket", "`Cores=` is not made of whole sockets: newer releases reject the node"
+)
+CORES_SOME_SOCKETS = Kind(
+    "cores-some-sockets",
+    "`Cores=` is neither one socket nor all: the newest releases reject the node",
+)
+
+WHOLE_SOCKETS = "the rule that Cores= is whole sockets"
+_ONE_SOCKET = "the rule that Cores= is one socket or all"
 
 
 def check(site: SiteConf, group: NodeGroup, name: str, version: Version) -> Iterator[Finding]:
@@ -33,35 +46,35 @@ def _line(line: GresLine, node: Topology, version: Version, *, sure: bool) -> It
     layout = f"{node.sockets} x {size} cores" + ("" if sure else ", as far as slurm.conf says")
     if not cores:
         cause = f"Cores={line.cores} is not a list of core numbers."
-        yield error("cores-syntax", line.place, cause, f"Write a range, such as {_span(0, size)}.")
+        yield CORES_SYNTAX.error(line.place, cause, f"Write a range, such as {_span(0, size)}.")
         return
     if max(cores) >= node.cores:
         cause = f"Cores={line.cores} goes past the last core, {node.cores - 1} ({layout}). "
         fix = "Count cores, not threads, socket by socket as `lstopo -l` does: "
         fix += f"socket 0 is {_span(0, size)}."
-        if version >= WHOLE_SOCKETS_SINCE:
+        if supports(version, WHOLE_SOCKETS):
             cause += "The node becomes invalid."
-            yield stopper("cores-out-of-range", line.place, cause, fix, sure=sure)
+            yield CORES_OUT_OF_RANGE.stopper(line.place, cause, fix, sure=sure)
         else:
             cause += "Slurm places jobs as if there were no Cores=."
-            yield (error if sure else warning)("cores-out-of-range", line.place, cause, fix)
+            yield CORES_OUT_OF_RANGE.error(line.place, cause, fix, sure=sure)
         return
     sockets = sorted({core // size for core in cores})
     spans = " or ".join(_span(socket, size) for socket in sockets[:4])
     fix = f"Write the one socket that the device is attached to ({spans}), or leave Cores= out."
     if len(cores) != len(sockets) * size:
-        id, since, fault = "cores-part-socket", WHOLE_SOCKETS_SINCE, "is not made of whole sockets"
+        kind, rule, fault = CORES_PART_SOCKET, WHOLE_SOCKETS, "is not made of whole sockets"
     elif 1 < len(sockets) < node.sockets:
-        id, since, fault = "cores-some-sockets", ONE_SOCKET_SINCE, "is neither one socket nor all"
+        kind, rule, fault = CORES_SOME_SOCKETS, _ONE_SOCKET, "is neither one socket nor all"
     else:
         return
     cause = f"Cores={line.cores} {fault} ({layout}). "
-    if version >= since:
+    if supports(version, rule):
         cause += 'The node becomes invalid: "doesn\'t match socket boundaries".'
-        yield stopper(id, line.place, cause, fix, sure=sure)
+        yield kind.stopper(line.place, cause, fix, sure=sure)
     else:
-        cause += f"That works now; Slurm {series(since)} makes the node invalid."
-        yield warning(id, line.place, cause, fix)
+        cause += f"That works now; Slurm {series(since(rule))} makes the node invalid."
+        yield kind.warning(line.place, cause, fix)
 
 
 def _span(socket: int, size: int) -> str:

@@ -9,8 +9,24 @@ from collections.abc import Iterator
 from atf.conf.gresconf import GresLine
 from atf.conf.siteconf import NodeGroup, SiteConf
 from atf.doctor import shares
-from atf.doctor.finding import TOO_FEW, Finding, error, stopper, warning
+from atf.doctor.finding import TOO_FEW, Finding, Kind
+from atf.doctor.lines import LINE_IGNORED, MIXED_TYPES
+from atf.doctor.shares import TYPE_MISMATCH
 from atf.slurm.gres import SHARED
+
+BAD_GRES = Kind("bad-gres", "an item of `Gres=` that Slurm cannot read: jobs are refused")
+NOT_IN_GRESTYPES = Kind("not-in-grestypes", "a resource missing from `GresTypes`: jobs are refused")
+NAME_CASE = Kind("name-case", "`Name=GPU` and the like: Slurm minds the case")
+NOT_DECLARED = Kind(
+    "not-declared", "GPUs or shares in gres.conf, but not in `Gres=`: jobs are refused"
+)
+NO_GPU_LINE = Kind("no-gpu-line", "GPUs in `Gres=`, and no line in gres.conf: the node is invalid")
+NO_FILE = Kind("no-file", "`Name=gpu` without `File=`: the node is invalid")
+TOO_FEW_FILES = Kind("too-few-files", "fewer devices than `Gres=` promises: the node is invalid")
+UNUSED_GPUS = Kind("unused-gpus", "more devices than `Gres=` promises: no job gets the rest")
+GPU_ORDER = Kind(
+    "gpu-order", "types in another order than their devices: jobs are pointed at other cards"
+)
 
 
 def check_declaration(site: SiteConf, group: NodeGroup) -> Iterator[Finding]:
@@ -18,11 +34,10 @@ def check_declaration(site: SiteConf, group: NodeGroup) -> Iterator[Finding]:
     place, types = group.node.place_of("Gres"), site.slurm.members("GresTypes")
     for text in group.node.unreadable_gres:
         cause = f"Slurm cannot read {text} in Gres=, and refuses jobs that ask for it."
-        yield error("bad-gres", place, cause, "Write NAME:COUNT or NAME:TYPE:COUNT.")
+        yield BAD_GRES.error(place, cause, "Write NAME:COUNT or NAME:TYPE:COUNT.")
     for item in group.node.gres:
         if item.name not in types:
-            yield error(
-                "not-in-grestypes",
+            yield NOT_IN_GRESTYPES.error(
                 place,
                 f"Gres= has {item.name}, but GresTypes={','.join(types)} does not. The node "
                 "stays in service, and jobs that ask for it are refused: "
@@ -35,13 +50,13 @@ def check_declaration(site: SiteConf, group: NodeGroup) -> Iterator[Finding]:
             continue
         if line.name.lower() in types:
             cause = f"Name={line.name} is not {line.name.lower()}: here Slurm minds the case."
-            yield error("name-case", line.place, cause, f"Write Name={line.name.lower()}.")
+            yield NAME_CASE.error(line.place, cause, f"Write Name={line.name.lower()}.")
         elif line.name == "gpu":
             yield from _undeclared(site, group, "gpu")
         else:
             cause = f"GresTypes does not have {line.name}, so Slurm passes the line over."
             fix = f"Add {line.name} to GresTypes and to the node's Gres=, or remove the line."
-            yield warning("line-ignored", line.place, cause, fix)
+            yield LINE_IGNORED.warning(line.place, cause, fix)
 
 
 def check(site: SiteConf, group: NodeGroup, name: str) -> Iterator[Finding]:
@@ -55,7 +70,7 @@ def check(site: SiteConf, group: NodeGroup, name: str) -> Iterator[Finding]:
     elif len({item.type is None for item in group.declared(name)}) > 1:
         cause = f"Gres= has {name} both with and without a type, so slurmd stops."
         fix = f"Give every {name} of the node a type."
-        yield stopper("mixed-types", group.node.place_of("Gres"), cause, fix)
+        yield MIXED_TYPES.stopper(group.node.place_of("Gres"), cause, fix)
     elif name == "gpu":
         # With AutoDetect the count is the hardware's, which no file shows.
         if not group.autodetect:
@@ -79,12 +94,12 @@ def _undeclared(site: SiteConf, group: NodeGroup, name: str) -> Iterator[Finding
     gres = ",".join(f"{kind}:{amount}" for kind, amount in amounts.items()) or "gpu:COUNT"
     fix = f"Add {gres} to the node's Gres="
     fix += "." if name in site.slurm.members("GresTypes") else f", and {name} to GresTypes."
-    yield (error if meant else warning)(
-        "not-declared",
+    yield NOT_DECLARED.error(
         group.node.place,
         f"{source.place} gives the node {name}, but its Gres= in slurm.conf does not. Slurm does "
         f"not complain: it shows the node without {name} and runs no {name} job on it.",
         fix if meant else f"{fix} If it has none, limit that line with NodeName=.",
+        sure=meant,
     )
 
 
@@ -93,15 +108,13 @@ def _gpus(site: SiteConf, group: NodeGroup) -> Iterator[Finding]:
     example = _example(group)
     if not lines:
         lack = "has no Name=gpu line for this node" if site.has_gres_file else "does not exist"
-        yield stopper(
-            "no-gpu-line",
+        yield NO_GPU_LINE.stopper(
             group.node.place_of("Gres"),
             f"Gres= promises gpu:{promised}, but {site.gres_path} {lack}. {TOO_FEW}",
             f"Describe the devices in gres.conf, such as: {example}",
         )
     elif not lines[0].devices:
-        yield stopper(
-            "no-file",
+        yield NO_FILE.stopper(
             lines[0].place,
             f"The line has no File=, and Slurm drops a GPU without a device file. {TOO_FEW}",
             f"Name the devices instead of counting them, such as: {example}",
@@ -129,8 +142,7 @@ def _types(group: NodeGroup, lines: list[GresLine]) -> Iterator[Finding]:
     for missing in sorted(promised - given):
         found = f"Type={odd.type}" if odd.type else "no Type="
         only_case = missing.lower() == (odd.type or "").lower()
-        yield stopper(
-            "type-mismatch",
+        yield TYPE_MISMATCH.stopper(
             odd.place,
             f"slurm.conf promises GPUs of type {missing}, but this line has {found}. "
             + ("The case differs, and the node becomes invalid." if only_case else TOO_FEW),
@@ -151,10 +163,10 @@ def _gpu_counts(group: NodeGroup, lines: list[GresLine]) -> Iterator[Finding]:
         figures = f"slurm.conf promises {promised[kind]} of {kind}, and gres.conf names {devices}."
         if devices < promised[kind]:
             fix = "Name the missing devices in gres.conf, or lower the count in Gres=."
-            yield stopper("too-few-files", place, f"{figures} {TOO_FEW}", fix)
+            yield TOO_FEW_FILES.stopper(place, f"{figures} {TOO_FEW}", fix)
         elif devices > promised[kind]:
             fix = f"Write {kind}:{devices} in Gres=, unless the rest are held back on purpose."
-            yield warning("unused-gpus", place, f"{figures} No job gets the rest.", fix)
+            yield UNUSED_GPUS.warning(place, f"{figures} No job gets the rest.", fix)
 
 
 def _order(group: NodeGroup) -> Iterator[Finding]:
@@ -165,8 +177,7 @@ def _order(group: NodeGroup) -> Iterator[Finding]:
         endings = (re.search(r"[0-9]{1,9}$", path) for path in paths)
         numbers += sorted(int(ending[0]) for ending in endings if ending)
     if numbers != sorted(numbers):
-        yield warning(
-            "gpu-order",
+        yield GPU_ORDER.warning(
             group.node.place_of("Gres"),
             "Slurm numbers GPUs in the order of the types in Gres=, which here is devices "
             f"{','.join(map(str, numbers))}. CUDA_VISIBLE_DEVICES then points jobs at other cards "

@@ -17,11 +17,8 @@ from atf.errors import AtfError, BadInput
 from atf.sandbox import programs
 from atf.slurm import hostlist
 from atf.slurm.commands import Slurm
+from atf.slurm.releases import NEWEST, caveat, since
 from atf.slurm.version import Version
-
-OLDEST = Version(22, 5)
-NEWEST = Version(26, 5, 5)
-"""The newest Slurm that the rules were checked against."""
 
 _NO_GPUS = "no node has GPUs in its Gres=, so there was nothing to examine"
 
@@ -121,7 +118,7 @@ def examine(diagnosis: Diagnosis, cluster: Live, on_file: SiteConf | None) -> Di
         (unchecked if asleep == shown else notes).append(
             f"{hostlist.compress(asleep)}: powered down, so their GPUs have not been seen"
         )
-    if version >= cores.WHOLE_SOCKETS_SINCE > cluster.version and site.gres.autodetects:
+    if version >= since(cores.WHOLE_SOCKETS) > cluster.version and site.gres.autodetects:
         notes.append("the cores that AutoDetect finds must be whole sockets too: see `slurmd -G`")
     return dataclasses.replace(
         diagnosis,
@@ -166,8 +163,8 @@ def _installed_version() -> Version | None:
 
 
 def _assumptions(site: SiteConf, version: Version) -> Iterator[str]:
-    if not OLDEST[:2] <= version[:2] <= NEWEST[:2]:
-        yield f"the rules were checked against Slurm {OLDEST} to {NEWEST}, not {version}"
+    if unknown := caveat(version):
+        yield unknown
     remote = [group for group in site.groups if group.names != machine.local_nodes(group)]
     if any(line.devices for group in remote for line in group.lines):
         yield "whether each File= exists can only be seen by running this on its node"

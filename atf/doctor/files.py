@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from atf.conf.conffile import Malformed
 from atf.conf.siteconf import NodeGroup, SiteConf
 from atf.doctor import cores, counts, lines, machine, settings
-from atf.doctor.finding import Finding, stopper
+from atf.doctor.finding import SYNTAX, Finding
 from atf.slurm.version import Version
 
 
@@ -22,9 +22,7 @@ def check(site: SiteConf, version: Version) -> Iterator[Finding]:
 
 def malformed(error: Malformed) -> Finding:
     cause = f"Slurm cannot read this: {error.problem}."
-    return stopper(
-        "syntax", error.place, cause, "Correct the line: no daemon that reads it starts."
-    )
+    return SYNTAX.stopper(error.place, cause, "Correct the line: no daemon that reads it starts.")
 
 
 def _group(site: SiteConf, group: NodeGroup, version: Version) -> Iterator[Finding]:

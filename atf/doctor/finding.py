@@ -43,18 +43,26 @@ class Finding:
         }
 
 
-def error(id: str, place: Place | None, cause: str, fix: str) -> Finding:
-    """A fault that leaves the nodes in service, so that nobody may have noticed it."""
-    return Finding(id, "error", cause, fix, place)
+@dataclass(frozen=True)
+class Kind:
+    """What a check can find. docs/doctor.md lists those that stand at the top of a module here."""
+
+    id: str
+    summary: str
+
+    def error(self, place: Place | None, cause: str, fix: str, *, sure: bool = True) -> Finding:
+        """A fault that leaves the nodes in service, so that nobody may have noticed it."""
+        return Finding(self.id, "error" if sure else "warning", cause, fix, place)
+
+    def warning(self, place: Place | None, cause: str, fix: str) -> Finding:
+        return self.error(place, cause, fix, sure=False)
+
+    def stopper(self, place: Place | None, cause: str, fix: str, *, sure: bool = True) -> Finding:
+        """A fault that kills a daemon or makes a node invalid."""
+        return dataclasses.replace(self.error(place, cause, fix, sure=sure), stops_node=True)
 
 
-def warning(id: str, place: Place | None, cause: str, fix: str) -> Finding:
-    return Finding(id, "warning", cause, fix, place)
-
-
-def stopper(id: str, place: Place | None, cause: str, fix: str, *, sure: bool = True) -> Finding:
-    """A fault that kills a daemon or makes a node invalid."""
-    return Finding(id, "error" if sure else "warning", cause, fix, place, stops_node=True)
+SYNTAX = Kind("syntax", "a line or key that Slurm cannot read: daemons do not start")
 
 
 def merged(findings: Iterable[Finding]) -> tuple[Finding, ...]:
@@ -65,11 +73,6 @@ def merged(findings: Iterable[Finding]) -> tuple[Finding, ...]:
         nodes.setdefault(key, {}).update(dict.fromkeys(finding.nodes))
     joined = (dataclasses.replace(key, nodes=tuple(names)) for key, names in nodes.items())
     return tuple(sorted(joined, key=lambda finding: finding.severity != "error"))
-
-
-def series(number: tuple[int, int]) -> str:
-    """`(22, 5)` as `22.05`."""
-    return f"{number[0]}.{number[1]:02}"
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,26 @@ from collections.abc import Iterator
 
 from atf.conf.gresconf import ENV_FLAGS, FLAGS, VENDOR_FLAGS, GresLine
 from atf.conf.siteconf import NodeGroup
-from atf.doctor.finding import Finding, error, stopper, warning
+from atf.defects import find
+from atf.doctor.finding import Finding, Kind
 from atf.slurm.gres import SHARED
 from atf.slurm.version import Version
+
+FILE_KEYS = Kind("file-keys", "`MultipleFiles=` with one file, or beside `File=`: slurmd stops")
+COUNT_AND_FILES = Kind("count-and-files", "`Count=` is not the number of files: slurmd stops")
+FLAG_CONFLICT = Kind("env-flags", "`Flags=` that contradict each other: slurmd stops")
+UNKNOWN_FLAG = Kind("unknown-flag", "a flag that Slurm passes over")
+NO_GPU_VARIABLES = Kind(
+    "no-gpu-variables", "`Flags=` that leave jobs without `CUDA_VISIBLE_DEVICES`"
+)
+MIXED_FILES = Kind("mixed-files", "only some of a node's lines have `File=`: slurmd stops")
+MIXED_TYPES = Kind("mixed-types", "only some of a node's GPUs have a type: slurmd stops")
+DUPLICATE_LINE = Kind("duplicate-line", "two lines with nothing to tell them apart: slurmd stops")
+DUPLICATE_FILE = Kind("duplicate-file", "a device named twice: slurmd stops")
+LINKS = Kind("links", "`Links=` that does not fit the node's GPUs")
+LINE_IGNORED = Kind("line-ignored", "a line of gres.conf without effect")
+
+_HIDING = find("flags-hide-device-variables")
 
 
 def check(group: NodeGroup, name: str, version: Version) -> Iterator[Finding]:
@@ -28,13 +45,12 @@ def check(group: NodeGroup, name: str, version: Version) -> Iterator[Finding]:
 def _files(line: GresLine) -> Iterator[Finding]:
     if line.files and line.multiple_files:
         cause = "The line has both File= and MultipleFiles=, so slurmd stops."
-        yield stopper("file-keys", line.place, cause, "Keep File=, unless this is a MIG slice.")
+        yield FILE_KEYS.stopper(line.place, cause, "Keep File=, unless this is a MIG slice.")
     elif len(line.multiple_files) == 1:
         cause = "MultipleFiles= names only one file, so slurmd stops."
-        yield stopper("file-keys", line.place, cause, "Write File= instead.")
+        yield FILE_KEYS.stopper(line.place, cause, "Write File= instead.")
     elif line.devices and line.name not in SHARED and line.amount != line.devices:
-        yield stopper(
-            "count-and-files",
+        yield COUNT_AND_FILES.stopper(
             line.place,
             f"Count={line.count}, but the files make {line.devices}, so slurmd stops.",
             "Remove Count=: it follows from the files.",
@@ -44,42 +60,39 @@ def _files(line: GresLine) -> Iterator[Finding]:
 def _flags(line: GresLine, version: Version, *, detected: bool) -> Iterator[Finding]:
     if "no_gpu_env" in line.flags and line.flags & VENDOR_FLAGS:
         cause = "no_gpu_env stands beside a flag that sets a variable, so slurmd stops."
-        yield stopper("env-flags", line.place, cause, "Keep one or the other.")
+        yield FLAG_CONFLICT.stopper(line.place, cause, "Keep one or the other.")
     for flag in sorted(line.flags - FLAGS):
         cause = f"Slurm has no flag {flag}, and says nothing about it."
-        yield warning("unknown-flag", line.place, cause, "See Flags in gres.conf(5).")
+        yield UNKNOWN_FLAG.warning(line.place, cause, "See Flags in gres.conf(5).")
     if line.name != "gpu" or not line.devices:
         return
     if "countonly" in line.flags:
         cause = "CountOnly turns the GPU plugin off, so jobs get no CUDA_VISIBLE_DEVICES."
-        yield error("no-gpu-variables", line.place, cause, "Remove CountOnly.")
-    elif line.flags and not line.flags & ENV_FLAGS and version[:2] == (24, 11) and not detected:
-        yield error(
-            "no-gpu-variables",
+        yield NO_GPU_VARIABLES.error(line.place, cause, "Remove CountOnly.")
+    elif line.flags and not line.flags & ENV_FLAGS and _HIDING.affects(version) and not detected:
+        yield NO_GPU_VARIABLES.error(
             line.place,
-            "On Slurm 24.11, Flags= without a *_env flag leaves jobs without CUDA_VISIBLE_DEVICES "
-            "(known defect flags-hide-device-variables).",
+            f"On Slurm {version}, Flags= without a *_env flag leaves jobs without "
+            f"CUDA_VISIBLE_DEVICES (known defect {_HIDING.id}).",
             "Add nvidia_gpu_env, or your vendor's flag, to Flags=.",
         )
 
 
 def _uniform(lines: list[GresLine]) -> Iterator[Finding]:
     bare = [line for line in lines if not line.devices and not line.type]
-    for key, without in (
-        ("File", [line for line in lines if not line.devices]),
-        ("Type", [line for line in lines if not line.type]),
+    for kind, key, without in (
+        (MIXED_FILES, "File", [line for line in lines if not line.devices]),
+        (MIXED_TYPES, "Type", [line for line in lines if not line.type]),
     ):
         if 0 < len(without) < len(lines):
-            yield stopper(
-                f"mixed-{key.lower()}s",
+            yield kind.stopper(
                 without[0].place,
                 f"This {without[0].name} line has no {key}= while another has, so slurmd stops.",
                 f"Give {key}= on all of the node's {without[0].name} lines.",
             )
     if len(bare) == len(lines) > 1:
         name = bare[1].name
-        yield stopper(
-            "duplicate-line",
+        yield DUPLICATE_LINE.stopper(
             bare[1].place,
             f"Name={name} without File= or Type= is already at {bare[0].place}, so slurmd stops.",
             "Give each line its own File=" + ("." if name == "gpu" else ", or add up the counts."),
@@ -94,8 +107,7 @@ def _env_flags(lines: list[GresLine], *, detected: bool) -> Iterator[Finding]:
         return  # the default then depends on what is detected
     for line in lines[1:]:
         if line.flags & ENV_FLAGS not in (frozenset(), first or VENDOR_FLAGS):
-            yield stopper(
-                "env-flags",
+            yield FLAG_CONFLICT.stopper(
                 line.place,
                 f"The *_env flags differ from those at {lines[0].place}, so slurmd stops.",
                 "Give all of a node's GPUs the same *_env flags.",
@@ -108,7 +120,7 @@ def _repeated_devices(lines: list[GresLine]) -> Iterator[Finding]:
         seen.update(line.files)
         if repeated := [path for path in line.files if seen[path] > 1]:
             cause = f"{repeated[0]} is named twice, so slurmd stops."
-            yield stopper("duplicate-file", line.place, cause, "Name each device once.")
+            yield DUPLICATE_FILE.stopper(line.place, cause, "Name each device once.")
 
 
 def _links(lines: list[GresLine]) -> Iterator[Finding]:
@@ -116,8 +128,7 @@ def _links(lines: list[GresLine]) -> Iterator[Finding]:
     for line in lines:
         links = line.link_counts
         if line.links and (line.devices > 1 or links.count(-1) != 1 or len(links) != gpus):
-            yield warning(
-                "links",
+            yield LINKS.warning(
                 line.place,
                 f"Links={line.links} does not describe one GPU among the node's {gpus}.",
                 f"Give each GPU a line of its own with {gpus} numbers, and -1 for itself.",

@@ -11,11 +11,19 @@ from atf.conf.conffile import Place
 from atf.conf.siteconf import SiteConf
 from atf.conf.slurmconf import NodeLine, Setting, SlurmConf
 from atf.doctor import machine
-from atf.doctor.finding import Finding, stopper, warning
+from atf.doctor.cores import CORES_PART_SOCKET
+from atf.doctor.finding import Finding, Kind
 from atf.slurm import queries
 from atf.slurm.commands import Slurm
 from atf.slurm.records import NodeRecord
 from atf.slurm.version import Version
+
+NOT_APPLIED = Kind(
+    "not-applied", "GPUs, types or shares in the files that the running controller does not have"
+)
+GRES_REJECTED = Kind("gres-rejected", "a GPU node is invalid, and the files do not show why")
+NODE_SILENT = Kind("node-silent", "a GPU node does not answer")
+NODE_OUT = Kind("node-out", "a GPU node is drained or down")
 
 NOWHERE = Place(Path("the controller"), 0)
 """The place of what is known from the controller and not from a file."""
@@ -113,8 +121,8 @@ def unexplained(gpu_nodes: Iterable[str], explained: set[str], live: Live) -> It
     for name in gpu_nodes:
         if live.is_out(name) and name not in explained:
             record = live.nodes[name]
-            id, cause, fix = _reading(record)
-            finding = stopper(id, None, cause, fix)
+            kind, cause, fix = _reading(record)
+            finding = kind.stopper(None, cause, fix)
             yield dataclasses.replace(finding, nodes=(name,), slurm_says=_state(record))
 
 
@@ -127,8 +135,7 @@ def drift(site: SiteConf, live: Live) -> Iterator[Finding]:
             (line,) = live.as_conf([name]).nodes
             shown = sum(item.count or 0 for item in line.gres if item.name == "gpu")
             if shown != (promised := group.promised("gpu")):
-                finding = warning(
-                    "not-applied",
+                finding = NOT_APPLIED.warning(
                     group.node.place_of("Gres"),
                     f"This file gives the node gpu:{promised}, and the controller gpu:{shown}.",
                     "Bring the copies of slurm.conf in line, and restart the daemons.",
@@ -148,31 +155,31 @@ def _state(record: NodeRecord) -> str:
     return record.fields["State"] + (f": {reason.strip()}" if reason else "")
 
 
-def _reading(record: NodeRecord) -> tuple[str, str, str]:
+def _reading(record: NodeRecord) -> tuple[Kind, str, str]:
     reason = record.fields.get("Reason", "")
     resume = "`scontrol update NodeName=... State=RESUME`"
     if "socket boundaries" in reason:
         return (
-            "cores-part-socket",
+            CORES_PART_SOCKET,
             "The node's Cores=, written in its gres.conf or detected, is not one whole socket.",
             "Write whole sockets. Where AutoDetect finds NUMA nodes, set "
             f"SlurmdParameters=numa_node_as_socket. Then restart slurmd and run {resume}.",
         )
     if "gres/" in reason and record.states & {"INVAL", "INVALID_REG"}:
         return (
-            "gres-rejected",
+            GRES_REJECTED,
             "The node reports other GRES than slurm.conf promises. The files here do not show why: "
             "its own gres.conf may lack the line, its File= or the right Type=, or a GPU is gone.",
             "Run `atf doctor` or `slurmd -G` on the node.",
         )
     if record.states & {"NOT_RESPONDING", "UNKNOWN"} and "INVALID_REG" not in record.states:
         return (
-            "node-silent",
+            NODE_SILENT,
             "The node's slurmd does not answer. A File= that does not exist there stops it.",
             "Read slurmd's log on the node, or run `atf doctor` there.",
         )
     return (
-        "node-out",
+        NODE_OUT,
         "The node is out of service, so its GPUs take no jobs.",
         f"Once the reason is dealt with, run {resume}.",
     )

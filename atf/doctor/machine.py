@@ -13,20 +13,22 @@ from pathlib import Path
 
 from atf.conf.gresconf import GresLine
 from atf.conf.siteconf import NodeGroup, SiteConf
-from atf.doctor.finding import Finding, error, stopper, warning
+from atf.doctor.finding import Finding, Kind
 from atf.sandbox.network import own_address
+from atf.slurm.releases import supports
 from atf.slurm.version import Version
+
+FILE_MISSING = Kind("file-missing", "a device that does not exist: slurmd waits, then stops")
+FILE_NOT_DEVICE = Kind(
+    "file-not-device", "a plain file as a GPU: jobs get no `CUDA_VISIBLE_DEVICES`"
+)
+AUTODETECT_UNAVAILABLE = Kind(
+    "autodetect-unavailable", "`AutoDetect=` that this release or build lacks"
+)
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _PLUGIN_FOLDERS = ("lib*/slurm*", "lib/*/slurm*")
-_AUTODETECT_SINCE = {
-    "nvml": (19, 5),
-    "rsmi": (20, 2),
-    "oneapi": (22, 5),
-    "nrt": (23, 11),
-    "nvidia": (24, 11),
-    "full": (26, 5),
-}
+_DETECTIONS = ("nvml", "rsmi", "oneapi", "nrt", "nvidia", "full")
 
 
 @cache
@@ -63,8 +65,7 @@ def _devices(line: GresLine, *, local: bool) -> Iterator[Finding]:
         except PermissionError:
             continue
         except OSError:
-            yield stopper(
-                "file-missing",
+            yield FILE_MISSING.stopper(
                 line.place,
                 f"{path} does not exist on this machine. Where it is missing, slurmd waits "
                 "about 20 s for it and then stops.",
@@ -75,7 +76,7 @@ def _devices(line: GresLine, *, local: bool) -> Iterator[Finding]:
         if line.name == "gpu" and not (stat.S_ISCHR(mode) or stat.S_ISBLK(mode)):
             cause = f"{path} is not a device, so jobs run without CUDA_VISIBLE_DEVICES."
             fix = "Name the GPU's device file, such as /dev/nvidia0."
-            yield (error if local else warning)("file-not-device", line.place, cause, fix)
+            yield FILE_NOT_DEVICE.error(line.place, cause, fix, sure=local)
             return
 
 
@@ -83,7 +84,7 @@ def _autodetect(site: SiteConf, group: NodeGroup, version: Version) -> Iterator[
     if not group.autodetect:
         return
     method, place = group.autodetect.method, group.autodetect.place
-    known = [name for name, since in _AUTODETECT_SINCE.items() if version >= since]
+    known = [name for name in _DETECTIONS if supports(version, f"AutoDetect={name}")]
     if not any(name in method for name in known):
         cause = f"Slurm {version} has no AutoDetect={method}"
         fix, sure = f"Use one of {', '.join(known)}, or name the devices with File=.", True
@@ -95,10 +96,10 @@ def _autodetect(site: SiteConf, group: NodeGroup, version: Version) -> Iterator[
         return
     if sum(line.devices for line in group.used("gpu")) >= group.promised("gpu"):
         cause += ". Nothing is detected, so nothing checks the File= lines."
-        yield warning("autodetect-unavailable", place, cause, fix)
+        yield AUTODETECT_UNAVAILABLE.warning(place, cause, fix)
     else:
         cause += ". Without it slurmd finds no GPU: it stops, or the node becomes invalid."
-        yield stopper("autodetect-unavailable", place, cause, fix, sure=sure)
+        yield AUTODETECT_UNAVAILABLE.stopper(place, cause, fix, sure=sure)
 
 
 def _lacks_plugin(method: str, plugin_dir: str) -> bool:

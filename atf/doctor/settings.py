@@ -3,28 +3,36 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 from collections.abc import Iterator
 
 from atf.conf.siteconf import SiteConf
 from atf.conf.slurmconf import SlurmConf
-from atf.doctor.finding import Finding, error, series, stopper, warning
+from atf.doctor.counts import NOT_IN_GRESTYPES
+from atf.doctor.finding import Finding, Kind
+from atf.doctor.lines import LINE_IGNORED
 from atf.slurm import hostlist
 from atf.slurm.gres import SHARED
+from atf.slurm.releases import has_plugin, series, since, supports
 from atf.slurm.version import Version
 
+SELECT_TYPE = Kind(
+    "select-type", "a `SelectType` that this release lacks, or that cannot hand out GPUs or shares"
+)
+TOO_NEW = Kind("too-new", "an option of a later release: daemons do not start")
+MPS_AND_SHARD = Kind(
+    "mps-and-shard", "both kinds of share in `GresTypes`: jobs get no `CUDA_VISIBLE_DEVICES`"
+)
+DUPLICATE_NODE = Kind("duplicate-node", "a node defined twice: slurmctld stops")
+UNKNOWN_NODE = Kind("unknown-node", "a line of gres.conf for nodes that slurm.conf lacks")
+
 CONS_TRES = "select/cons_tres"
-_GPU_KEYS = {key.lower(): key for key in ("GresTypes", "SelectType", "SelectTypeParameters")}
-_PARAMETERS_SINCE = {
-    "MULTIPLE_SHARING_GRES_PJ": (23, 11),
-    "LL_SHARED_GRES": (23, 11),
-    "ENFORCE_BINDING_GRES": (23, 11),
-    "ONE_TASK_PER_SHARING_GRES": (23, 11),
-}
+_PARAMETERS = (
+    "MULTIPLE_SHARING_GRES_PJ", "LL_SHARED_GRES", "ENFORCE_BINDING_GRES",
+    "ONE_TASK_PER_SHARING_GRES",
+)  # fmt: skip
 
 
 def check(site: SiteConf, version: Version) -> Iterator[Finding]:
-    yield from _misspelt_keys(site.slurm)
     yield from _select_plugin(site.slurm, version)
     yield from _too_new(site.slurm, version)
     yield from _shared_types(site.slurm)
@@ -33,52 +41,41 @@ def check(site: SiteConf, version: Version) -> Iterator[Finding]:
 
 
 def select_type(conf: SlurmConf, version: Version) -> str:
-    return conf.value("SelectType") or (CONS_TRES if version >= (23, 11) else "select/linear")
-
-
-def _misspelt_keys(conf: SlurmConf) -> Iterator[Finding]:
-    for key, setting in conf.settings.items():
-        if key not in _GPU_KEYS and (close := difflib.get_close_matches(key, _GPU_KEYS, 1, 0.88)):
-            yield stopper(
-                "syntax",
-                setting.place,
-                f"slurm.conf has no key {setting.key}, so no daemon starts.",
-                f"Write {_GPU_KEYS[close[0]]}.",
-            )
+    default = CONS_TRES if supports(version, "cons_tres by default") else "select/linear"
+    return conf.value("SelectType") or default
 
 
 def _select_plugin(conf: SlurmConf, version: Version) -> Iterator[Finding]:
     plugin, place = select_type(conf, version), conf.place_of("SelectType")
     types = conf.members("GresTypes")
     fix = f"Set SelectType={CONS_TRES} and restart the daemons."
-    if not plugin.startswith("select/") or (plugin == "select/cons_res" and version >= (23, 11)):
+    if not plugin.startswith("select/") or not has_plugin(version, plugin):
         cause = f"Slurm {version} has no plugin {plugin}, so slurmctld stops."
-        yield stopper("select-type", place, cause, fix)
+        yield SELECT_TYPE.stopper(place, cause, fix)
     elif plugin in ("select/linear", "select/cons_res"):
         chosen = plugin if conf.value("SelectType") else f"the default, {plugin}"
         if shared := [name for name in types if name in SHARED]:
             cause = f"{shared[0]} needs {CONS_TRES}. With {chosen}, slurmctld stops."
-            yield stopper("select-type", place, cause, fix)
+            yield SELECT_TYPE.stopper(place, cause, fix)
         elif "gpu" in types:
             cause = f"--gpus and the other --gpu* options do not work with {chosen}."
-            yield warning("select-type", place, cause, fix)
+            yield SELECT_TYPE.warning(place, cause, fix)
 
 
 def _too_new(conf: SlurmConf, version: Version) -> Iterator[Finding]:
     used = [
-        (name, conf.place_of("SelectTypeParameters"), _PARAMETERS_SINCE[name])
+        (name, conf.place_of("SelectTypeParameters"))
         for name in map(str.upper, conf.members("SelectTypeParameters"))
-        if name in _PARAMETERS_SINCE
+        if name in _PARAMETERS
     ]
     key = "RestrictedCoresPerGPU"
-    used += [(key, node.place_of(key), (24, 5)) for node in conf.nodes if node.value(key)]
-    for name, place, since in used:
-        if version < since:
-            yield stopper(
-                "too-new",
+    used += [(key, node.place_of(key)) for node in conf.nodes if node.value(key)]
+    for name, place in used:
+        if not supports(version, name):
+            yield TOO_NEW.stopper(
                 place,
                 f"Slurm {version} does not know {name}, so no daemon starts.",
-                f"Remove it, or upgrade to {series(since)} or later.",
+                f"Remove it, or upgrade to {series(since(name))} or later.",
             )
 
 
@@ -87,12 +84,11 @@ def _shared_types(conf: SlurmConf) -> Iterator[Finding]:
     shared = [name for name in types if name in SHARED]
     if shared and "gpu" not in types:
         cause = f"GresTypes has {shared[0]} but not gpu, so slurmctld stops."
-        yield stopper("not-in-grestypes", place, cause, "Add gpu to GresTypes.")
+        yield NOT_IN_GRESTYPES.stopper(place, cause, "Add gpu to GresTypes.")
     elif len(set(shared)) > 1:
         first, last = shared[0], shared[-1]
         if any(item.name == first for node in conf.nodes for item in node.gres):
-            yield error(
-                "mps-and-shard",
+            yield MPS_AND_SHARD.error(
                 place,
                 f"GresTypes names {first} before {last}, so {first} jobs get no "
                 "CUDA_VISIBLE_DEVICES: nothing points them at their GPU (known defect "
@@ -108,8 +104,7 @@ def _repeated_nodes(conf: SlurmConf) -> Iterator[Finding]:
             if name not in first:
                 first[name] = node.place
                 continue
-            finding = stopper(
-                "duplicate-node",
+            finding = DUPLICATE_NODE.stopper(
                 node.place,
                 f"The node is already defined at {first[name]}, so slurmctld stops.",
                 "Define each node once.",
@@ -121,14 +116,13 @@ def _idle_lines(site: SiteConf) -> Iterator[Finding]:
     """Lines of gres.conf that have no effect."""
     for place in site.gres.nameless:
         cause = "The line has no Name=, so Slurm passes it over."
-        yield warning("line-ignored", place, cause, "Add Name=gpu, or whatever it describes.")
+        yield LINE_IGNORED.warning(place, cause, "Add Name=gpu, or whatever it describes.")
     if site.slurm.value("MaxNodeCount") not in ("", "0"):
         return  # dynamic nodes are in no file
     known = {name for node in site.slurm.nodes for name in node.names}
     for line in site.gres.lines:
         if line.nodes and known.isdisjoint(line.nodes):
-            yield warning(
-                "unknown-node",
+            yield UNKNOWN_NODE.warning(
                 line.place,
                 f"slurm.conf has no node {hostlist.compress(list(line.nodes))}, "
                 "so the line applies to none.",

@@ -14,11 +14,17 @@ class Release(NamedTuple):
     """The latest of its series that atf was run on."""
     brings: tuple[str, ...] = ()
     """What this series is the first to have, by the names that `needs(features=...)` takes."""
+    drops: tuple[str, ...] = ()
+    """The plugins that this series is the first to lack."""
 
 
 RELEASES = (
-    Release(Version(21, 8, 8)),
-    Release(Version(22, 5, 8)),
+    Release(
+        Version(21, 8, 8),
+        ("AutoDetect=nvml", "AutoDetect=rsmi"),
+        drops=("accounting_storage/filetxt", "select/serial"),
+    ),
+    Release(Version(22, 5, 8), ("AutoDetect=oneapi",)),
     Release(
         Version(23, 2, 8),
         (
@@ -36,13 +42,31 @@ RELEASES = (
             "binding in a step of one task",
             "LL_SHARED_GRES",
             "MULTIPLE_SHARING_GRES_PJ",
+            "ENFORCE_BINDING_GRES",
+            "ONE_TASK_PER_SHARING_GRES",
+            "AutoDetect=nrt",
+            "cons_tres by default",
+        ),
+        drops=("select/cons_res",),
+    ),
+    Release(
+        Version(24, 5, 8),
+        (
+            "CgroupPlugin=disabled",
+            "RestrictedCoresPerGPU",
         ),
     ),
-    Release(Version(24, 5, 8), ("CgroupPlugin=disabled",)),
-    Release(Version(24, 11, 5), ("the rule that Cores= is whole sockets",)),
+    Release(
+        Version(24, 11, 5),
+        (
+            "the rule that Cores= is whole sockets",
+            "AutoDetect=nvidia",
+            "upgrades over three releases",
+        ),
+    ),
     Release(Version(25, 5, 8)),
     Release(Version(25, 11, 7)),
-    Release(Version(26, 5, 5)),
+    Release(Version(26, 5, 5), ("the rule that Cores= is one socket or all", "AutoDetect=full")),
 )
 OLDEST, NEWEST = RELEASES[0].latest, RELEASES[-1].latest
 
@@ -58,6 +82,25 @@ def since(feature: str) -> Version:
 
 def supports(version: Version, feature: str) -> bool:
     return version >= since(feature)
+
+
+def has_plugin(version: Version, plugin: str) -> bool:
+    """False for a plugin that Slurm has dropped. Of any other, only a build can tell."""
+    return not any(plugin in each.drops for each in RELEASES if each.latest[:2] <= version[:2])
+
+
+def series(version: Version) -> str:
+    """`22.05` for 22.05.8."""
+    return str(version).rpartition(".")[0]
+
+
+def named(text: str) -> Version:
+    """The release that a user names. A series, such as `24.11`, means its latest known one."""
+    if not re.fullmatch(r"[0-9]{2}\.(0?[1-9]|1[0-2])(\.[0-9]{1,3})?", text):
+        raise BadInput(f"{text!r} is not a Slurm version such as 24.11 or 24.11.5")
+    version = Version.parse(text)
+    known = (each.latest for each in RELEASES if each.latest[:2] == version[:2])
+    return version if text.count(".") == 2 else next(known, version)
 
 
 def caveat(version: Version) -> str | None:

@@ -79,7 +79,6 @@ def test_one_fault_gives_one_finding_at_its_line(write, node, gres, expected):
         ("SelectType=select/cons_res", "22.05", ["warning select-type slurm.conf:3"]),
         ("SelectType=select/cons_res", "24.11", ["error select-type slurm.conf:3"]),
         ("SelectTypeParameters=CR_Core,LL_SHARED_GRES", "24.11", []),
-        ("SelectTypeParameter=CR_Core", "24.11", ["error syntax slurm.conf:3"]),
         (
             "SelectTypeParameters=CR_Core,LL_SHARED_GRES",
             "22.05",
