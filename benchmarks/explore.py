@@ -3,32 +3,21 @@
     python benchmarks/explore.py              # under 3 minutes: the rate, and the seeds that fit
     python benchmarks/explore.py seeds        # all ten seeds; on 22.05 or 26.05
     python benchmarks/explore.py soak         # 10 minutes without a false alarm
-    python benchmarks/explore.py shrinkers    # our shrinker beside that of Hypothesis
 
 Exits with 1 if a target is missed.
 """
 
 import argparse
-import contextlib
 import os
 import sys
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import hypothesis
-
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from atf.defects import find
 from atf.explore import generate
-from atf.explore.driver import driving
-from atf.explore.findings import Trials, is_clean, play
-from atf.explore.moves import Player
 from atf.explore.search import Search
-from atf.explore.shrink import Scenario, shrink
-from atf.explore.symptoms import Symptom, symptom_of
 from atf.sandbox import programs
 from atf.sandbox.provider import Sandbox
 
@@ -122,60 +111,6 @@ def soak(seconds, seed, workers):
     return verdict(text, not alarms and not tally.troubles)
 
 
-def shrinkers(seed, limit=120):
-    """Both start from the first failure that Hypothesis finds, and both use sandboxes again."""
-    symptom = Symptom(WANTED, find(WANTED))
-    family = generate.Family(is_typed=False, kind="mps", is_uneven=VERSION >= (23, 11))
-    failures, current, trials = [], {}, 0
-    cleanup = contextlib.ExitStack()
-
-    @hypothesis.seed(seed)
-    @hypothesis.settings(
-        database=None,
-        deadline=None,
-        phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
-        report_multiple_bugs=False,
-        suppress_health_check=list(hypothesis.HealthCheck),
-    )
-    @hypothesis.given(generate.details(), generate.sequences())
-    def holds(details, moves):
-        nonlocal trials
-        if failures and time.monotonic() - failures[0][0] > limit:
-            raise KeyboardInterrupt
-        trials += bool(failures)
-        layout = details.of_family(family, VERSION)
-        if layout not in current or not is_clean(current[layout]):
-            cleanup.close()
-            current.clear()
-            current[layout] = cleanup.enter_context(driving(layout.shape()))
-        events = play(current[layout], map(Player(current[layout]).operation, moves))
-        if events[-1].violations and symptom_of(events[-1], VERSION) == symptom:
-            scenario = Scenario(layout, [event.operation for event in events])
-            failures.append((time.monotonic(), cpu_seconds(), scenario))
-            raise AssertionError
-
-    with tempfile.TemporaryDirectory() as home, cleanup:
-        hypothesis.configuration.set_hypothesis_home_dir(home)
-        with contextlib.suppress(AssertionError, KeyboardInterrupt):
-            holds()
-    begun, cpu, first = failures[0]
-    print(f"from {len(first.operations)} operations on {first.layout}")
-    show("Hypothesis", trials, time.monotonic() - begun, cpu_seconds() - cpu, failures[-1][2])
-
-    begun, cpu, ours = time.monotonic(), cpu_seconds(), []
-    with contextlib.closing(Trials(symptom, lambda: True, reuses=True)) as trial:
-        smallest = shrink(first, lambda scenario: ours.append(scenario) or trial(scenario))
-    show("ours", len(ours), time.monotonic() - begun, cpu_seconds() - cpu, smallest)
-    return True
-
-
-def show(name, trials, seconds, cpu, scenario):
-    result = f"{len(scenario.operations)} operations on {scenario.layout}"
-    print(
-        f"{name:10} {trials:4} trials, {seconds:3.0f} s, {cpu:3.0f} s of CPU: {result}", flush=True
-    )
-
-
 def quick(seed, workers):
     end = time.monotonic() + QUICK_SECONDS - SECONDS_TO_FIND
     results = [rate(60, seed, workers)]
@@ -185,7 +120,7 @@ def quick(seed, workers):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("mode", nargs="?", choices=["seeds", "soak", "shrinkers"])
+    parser.add_argument("mode", nargs="?", choices=["seeds", "soak"])
     parser.add_argument("--seed", type=int, default=0, help="the first seed")
     parser.add_argument("--workers", type=int, help="fewer leave room for others on the machine")
     given = parser.parse_args()
@@ -196,8 +131,6 @@ def main():
             return all(results)
         case "soak":
             return soak(600, given.seed, given.workers)
-        case "shrinkers":
-            return shrinkers(given.seed)
     return quick(given.seed, given.workers)
 
 

@@ -17,7 +17,8 @@ def test_contract_has_a_row_for_each_statement_and_its_tests_exist():
         name for module in modules for name in re.findall(r"def (test_\w+)", module.read_text())
     }
 
-    assert re.findall(r"^\| (\d+) \|", page, re.M) == [str(number) for number in range(1, 52)]
+    numbers = sorted(map(int, re.findall(r"^\| (\d+) \|", page, re.M)))
+    assert numbers == list(range(1, len(numbers) + 1))
     assert set(re.findall(r"`(test_[\w.]+)`", page)) - known == set()
 
 

@@ -1,52 +1,34 @@
-"""The examples in docs/known-defects.md print what the page and the data say."""
-
-import os
-import re
-import subprocess
-import sys
-from pathlib import Path
+"""Each defect's example prints what its record says, and the page follows the records."""
 
 import pytest
 
-from atf.defects import DEFECTS, find
+from atf.defects import DEFECTS, find, is_harmful, unexcused, withdrawn
+from atf.defects.__main__ import page, run
 from atf.errors import BadInput
+from atf.rules.holds import judge
 from atf.sandbox import programs
+from atf.slurm.releases import supports
 from atf.slurm.version import Version
-
-PAGE = (Path(__file__).parent.parent / "docs/known-defects.md").read_text()
-SECTIONS = dict(re.findall(r"^### (\S+)\n(.*?```)\n(?=\n|\Z)", PAGE, re.S | re.M))
-# Older versions lack the flag, reconfigure without a restart, or are documented to behave so.
-MEANINGLESS_BEFORE = {
-    "restart-forgets-shared-gpu": (24, 11),
-    "split-share-over-100-percent": (23, 11),
-    "flags-hide-device-variables": (23, 2),
-    "single-task-binding-ignored": (23, 11),
-}
+from tests.harness import ROOT
+from tests.test_rules import CONFINED, NODE, gpu, mps
 
 
-def test_page_and_data_list_the_same_defects_and_releases():
-    assert set(SECTIONS) == set(DEFECTS)
-    for defect in DEFECTS.values():
-        releases = {*defect.seen_on, defect.fixed_in, defect.gone_by} - {None}
-        assert set(re.findall(r"\d\d\.\d\d\.\d+", SECTIONS[defect.id])) == releases, defect.id
+def test_page_is_written_from_the_records():
+    stale = "run: python -m atf.defects > docs/known-defects.md"
+    assert (ROOT / "docs/known-defects.md").read_text() == page(), stale
 
 
 @pytest.mark.parametrize("defect", DEFECTS.values(), ids=DEFECTS)
-def test_example_shows_the_defect_exactly_where_it_is_listed(defect, tmp_path):
-    version = programs.provide().version
-    if version < MEANINGLESS_BEFORE.get(defect.id, ()):
-        pytest.skip(f"the example does not apply to Slurm {version}")
-    script = SECTIONS[defect.id].partition("```sh\n")[2].removesuffix("```")
-    right, wrong = (re.search(rf"^# {mark}: (.*)$", script, re.M)[1] for mark in ("right", "wrong"))
-    env = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+def test_example_shows_the_defect_exactly_where_it_is_listed(defect):
+    version, example = programs.provide().version, defect.example
+    if example.needs and not supports(version, example.needs):
+        pytest.skip(f"Slurm {version} does not have {example.needs}")
 
-    result = subprocess.run(
-        ["sh", "-c", script], env=env, cwd=tmp_path, capture_output=True, text=True, timeout=100
-    )
+    result = run(example)
 
-    possible = {wrong} if defect.affects(version) else {right}
+    possible = {example.wrong} if defect.affects(version) else {example.right}
     if defect.affects(version) and not defect.is_certain_on(version):
-        possible.add(right)
+        possible.add(example.right)
     assert (result.stdout.splitlines() or [""])[-1] in possible, result.stderr
 
 
@@ -63,6 +45,34 @@ def test_example_shows_the_defect_exactly_where_it_is_listed(defect, tmp_path):
 def test_releases_that_a_defect_affects(defect_id, release, affects, certain):
     defect, version = find(defect_id), Version.parse(release)
     assert (defect.affects(version), defect.is_certain_on(version)) == (affects, certain)
+
+
+def test_defect_excuses_its_own_symptom_and_no_other():
+    history = [mps(10), gpu(0, when=(1, 9)), gpu(1, shown="0")]
+    violations = judge(history)
+    assert [each.rule for each in violations] == ["variables", "whole and shared"]
+
+    assert unexcused([find("shared-gpu-granted-whole")], violations, history) == violations[:1]
+    assert unexcused([find("links-ignored-per-node")], violations, history) == violations
+
+
+@pytest.mark.parametrize(
+    ("defect_id", "node", "harms"),
+    [
+        ("shared-gpu-granted-whole", CONFINED, True),
+        ("mps-and-shard-hide-devices", NODE, True),
+        ("mps-and-shard-hide-devices", CONFINED, False),
+        ("overlap-step-short-of-gpus", NODE, False),
+    ],
+)
+def test_harm_depends_on_the_site(defect_id, node, harms):
+    assert is_harmful(find(defect_id), [node]) == harms
+
+
+def test_withdrawn_ids_are_accepted_but_never_demanded():
+    for defect in withdrawn.DEFECTS:
+        assert find(defect.id).id not in DEFECTS
+        assert not any(map(defect.is_certain_on, defect.seen_on))
 
 
 def test_unknown_id_names_the_known_ones():

@@ -46,6 +46,8 @@ SOUND = {
     "overlapping steps": with_steps(gpu(0), ("gpu:1", "0"), ("gpu:1", "0"), overlap=True),
     "renumbered": [gpu(1, node=CONFINED, shown="0")],
     "by UUID": [gpu(1, shown="MIG-8c2f")],
+    "a whole GPU beside a MIG slice": [hold(*BOTH, shown="0,MIG-8c2f")],
+    "the same, confined": [hold(*BOTH, shown="0,MIG-8c2f", node=CONFINED)],
 }
 BROKEN = [
     ("held whole twice", [gpu(0, when=(0, None)), gpu(0, when=(5, 6))]),
@@ -70,6 +72,7 @@ BROKEN = [
     ("variables", [gpu(1, shown="0")]),
     ("variables", [gpu(1, node=CONFINED)]),
     ("variables", [gpu(1, shown="GPU-1a,GPU-2b")]),
+    ("variables", [hold(*BOTH, shown="2,MIG-8c2f")]),
     ("percentage over 100", [mps(150)]),
 ]
 

@@ -71,16 +71,21 @@ def share_checks(kind):
 
         @needs(
             shape=sandbox_of(f"gpu:3,{kind}:100"),
+            gpus=2,
             having={
-                "a count that does not divide among its GPUs": lambda node: (
-                    all(node.shares) and max(node.shares) - min(node.shares) == 1
+                # By the file alone: what the controller shows is what is to be checked.
+                "one count for all GPUs in gres.conf": lambda node: (
+                    node.gres_conf
+                    and not any(line.files for line in node.gres_lines(kind))
+                    and len(node.gpu_types) < 2
                 ),
                 **ONE_GPU_PER_REQUEST,
             },
         )
         def test_count_is_spread_evenly_over_the_gpus(self, cluster, node):
             """100 shares over three GPUs are 33, 33 and 34, so 34 fit on the last alone."""
-            most = max(node.shares)
+            most = -(-sum(node.shares) // len(node.gpus))
+            assert max(node.shares) - min(node.shares) <= 1
             job = cluster.srun(gres=f"{kind}:{most}", node=node)
 
             (gpu,) = job.allocation.shares

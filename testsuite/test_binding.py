@@ -25,16 +25,14 @@ pytestmark = needs(having=DEVICE_VARIABLES)
 
 
 @pytest.fixture
-def bound(cluster, known_defect):
+def bound(cluster):
     """Checks what tasks see against what their binding promises."""
 
     def bound(tasks, expected, *, unbound):
         __tracebackhide__ = True
         devices = [task.devices for task in tasks]
         if len(tasks) == 1 and not supports(cluster.version, "binding in a step of one task"):
-            expected = [unbound]  # as the manual of those versions says
-        elif len(tasks) == 1:
-            known_defect("single-task-binding-ignored", shows=devices == [unbound])
+            expected = [unbound]
         assert devices == expected
 
     return bound

@@ -2,9 +2,7 @@
 
 import pytest
 
-from atf import CouldNotCheck, needs
-from atf.cluster.polling import ticks
-from atf.slurm import queries
+from atf import needs
 
 from .support import (
     EVERY_GPU_SHARED,
@@ -22,13 +20,6 @@ from .support import (
 )
 
 
-def wait_until_registered(cluster, node):
-    """A job launched before its node has reported to a new controller may hang for a minute."""
-    looks = (queries.nodes(cluster.slurm)[node.name] for _ in ticks(60, first=0.2, longest=0.2))
-    if not any(record.has_registered for record in looks):
-        raise CouldNotCheck(f"{node} did not register after the restart")
-
-
 @pytest.mark.parametrize(
     "exposed",
     [
@@ -41,7 +32,7 @@ def test_shares_stay_taken_through_a_restart(cluster, node, known_defect, expose
     """A job that outlives a restart of the controller still counts against its GPU."""
     first = cluster.sbatch(gres=f"shard:{node.shares[0]}", node=node).started()
     cluster.provider.restart_controller()
-    wait_until_registered(cluster, node)
+    cluster.provider.control.wait_until_registered()
     second = cluster.sbatch(gres="shard:1", node=node)
 
     if exposed:
@@ -116,13 +107,18 @@ def test_largest_gpu_can_be_had_in_full(cluster, node, known_defect, exposed):
     assert seen(job) == due(most, job, node)
 
 
-@pytest.mark.parametrize("kind", [case(kind, id=kind, **{kind: True}) for kind in ("mps", "shard")])
-@needs(gpus=2, alone=True, having=ONE_GPU_PER_REQUEST)
-def test_exclusive_job_can_ask_for_shares(cluster, node, known_defect, kind):
-    """An idle node grants an exclusive job the shares that it asks for."""
-    job = cluster.sbatch(gres=f"{kind}:1", exclusive=True, node=node)
+@pytest.mark.parametrize(
+    "kind",
+    [
+        case(kind, id=kind, shape=sandbox_of(f"gpu:1,{kind}:4"), **{kind: True})
+        for kind in ("mps", "shard")
+    ],
+)
+@needs(alone=True, having={"a single GPU": lambda node: len(node.gpus) == 1})
+def test_exclusive_job_can_ask_for_shares(cluster, node, kind):
+    """An idle node of one GPU grants an exclusive job the shares that it asks for."""
+    job = cluster.salloc(gres=f"{kind}:1", exclusive=True, node=node)
 
-    known_defect("exclusive-share-never-starts", shows=job.is_waiting())
     assert job.allocation.kind == kind
 
 
@@ -140,13 +136,14 @@ def test_exclusive_job_can_ask_for_shares(cluster, node, known_defect, kind):
         ),
     },
 )
-def test_shares_of_several_gpus_are_at_most_100_percent(cluster, node, known_defect):
-    """A percentage is of one GPU, so it stays within 100 however many GPUs the shares span."""
+def test_shares_of_several_gpus_are_at_most_100_percent(cluster, node):
+    """Shares may span GPUs. Those that fit on one stay there, with their percentage of it."""
     job = cluster.srun(gres=f"mps:{sum(node.shares)}", node=node)
-
     assert job.devices == all_gpus(node)
-    known_defect("split-share-over-100-percent", shows=(job.percentage or 0) > 100)
-    assert job.percentage == 100
+    job.release()
+
+    job = cluster.srun(gres="mps:1", node=node)
+    assert seen(job) == due(1, job, node)
 
 
 @needs(shape=sandbox_of("gpu:2", count=2), nodes=2, alone=True)

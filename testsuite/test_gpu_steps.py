@@ -85,12 +85,12 @@ def test_gres_none_in_a_job_of_gpus_per_node(allocate, node, known_defect):
     assert step.devices == ()
 
 
-def test_step_gpus_in_a_job_of_gpus_per_node(allocate, node, known_defect):
+@needs(features=("a step's --gpus before its job's --gpus-per-node",))
+def test_step_gpus_in_a_job_of_gpus_per_node(allocate, node):
     """A step's own --gpus counts, although the job asked with --gpus-per-node."""
     job = allocate(gpus_per_node=2, node=node)
     step = job.step(gpus=1, ntasks=1)
 
-    known_defect("step-gpus-ignored", shows=step.devices == job.allocation.gpus)
     assert len(step.devices) == 1
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from atf.conf.siteconf import NodeGroup, SiteConf
-from atf.defects import DEFECTS, Trait
+from atf.defects import DEFECTS, Defect, Trait
 from atf.doctor.finding import Finding
 from atf.slurm.gres import SHARED
 from atf.slurm.releases import allocates_sockets
@@ -15,39 +15,38 @@ PREFIX = "defect:"
 
 
 def check(site: SiteConf, version: Version) -> Iterator[Finding]:
-    # Most of those without traits have findings of their own, which name the very line.
-    splits = "multiple_sharing_gres_pj" in site.slurm.value("SelectTypeParameters").lower()
-    by_setting = {"split-share-over-100-percent": (Trait.MPS, Trait.SEVERAL_GPUS)} if splits else {}
-    defects = [
-        (defect, needed)
-        for defect in DEFECTS.values()
-        if defect.affects(version) and (needed := defect.traits or by_setting.get(defect.id))
-    ]
+    return (finding for _, finding in _exposed(site, version))
+
+
+def harmful(site: SiteConf, version: Version) -> Iterator[Finding]:
+    """Those of `check` by which this site's jobs can get at each other's GPUs."""
+    for defect, finding in _exposed(site, version):
+        if defect.is_harmful(is_confined=site.confines_devices):
+            yield finding
+
+
+def _exposed(site: SiteConf, version: Version) -> Iterator[tuple[Defect, Finding]]:
+    defects = [defect for defect in DEFECTS.values() if defect.affects(version)]
     # A partition may choose its own.
     records = (site.slurm, *site.slurm.partitions)
     by_socket = any(allocates_sockets(each.value("SelectTypeParameters")) for each in records)
     for group in site.groups:
-        if not group.promised("gpu"):
-            continue
-        has = traits(group, by_socket=by_socket)
-        for defect, needed in defects:
-            # Better a warning too many, where the files cannot tell.
-            if all(has.get(trait, True) for trait in needed):
+        has = traits(group, by_socket=by_socket) if group.promised("gpu") else {}
+        for defect in defects:
+            if defect.traits and all(map(has.get, defect.traits)):
                 cause = f"Slurm {version} has a known defect. {defect.description}"
-                yield Finding(
-                    PREFIX + defect.id, "warning", cause, defect.way_out, None, group.names
-                )
+                name = PREFIX + defect.id
+                yield defect, Finding(name, "warning", cause, defect.way_out, None, group.names)
 
 
 def traits(group: NodeGroup, *, by_socket: bool) -> dict[Trait, bool]:
     """Whether nodes with GPUs have each trait."""
     types = {item.type for item in group.declared("gpu") if item.type}
     shared = [name for name in SHARED if group.promised(name)]
+    lines = group.lines_of("gpu")
     # AutoDetect finds cores and links by itself. The controller shows cores as sockets.
-    has_cores = any(line.cores for line in group.lines_of("gpu")) or bool(group.autodetect)
-    has_links = any(line.links for line in group.lines_of("gpu"))
-    has_cores |= "(S:" in group.node.value("Gres")
-    has_links = any(line.links for line in group.lines_of("gpu")) or bool(group.autodetect)
+    is_placed = bool(group.autodetect) or "(S:" in group.node.value("Gres")
+    has_cores = is_placed or any(line.cores for line in lines)
     return {
         Trait.GPUS: True,
         Trait.SEVERAL_GPUS: group.promised("gpu") > 1,
@@ -59,10 +58,8 @@ def traits(group: NodeGroup, *, by_socket: bool) -> dict[Trait, bool]:
         Trait.SHARD: "shard" in shared,
         Trait.UNEVEN_SHARES: any(_is_uneven(group, name) for name in shared),
         Trait.CORES: has_cores,
-        Trait.LINKS: has_links,
-        Trait.LINKS_WITHOUT_CORES: has_links and not has_cores,
-        Trait.LINKS: has_links or bool(group.autodetect),
-        Trait.LINKS_WITHOUT_CORES: has_links and not has_cores,
+        Trait.NO_CORES: not has_cores,
+        Trait.LINKS: bool(group.autodetect) or any(line.links for line in lines),
         Trait.CR_SOCKET: by_socket,
     }
 

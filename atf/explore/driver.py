@@ -11,15 +11,16 @@ from dataclasses import dataclass, field
 from atf.cluster.polling import Backoff, ticks
 from atf.cluster.shape import Shape
 from atf.errors import BadInput, CouldNotCheck
-from atf.explore import commands, promises
+from atf.explore import commands
 from atf.explore.console import Console
 from atf.explore.events import Event
 from atf.explore.operations import Operation, Verb
 from atf.explore.tasks import Tasks, variables, views_by_node
-from atf.rules import history
+from atf.rules import counts, fits, grants, history
 from atf.rules.history import Hold
-from atf.rules.holds import Violation, judge
+from atf.rules.holds import judge
 from atf.rules.request import Request
+from atf.rules.violation import Rule, Violation
 from atf.sandbox.provider import Sandbox
 from atf.slurm.commands import stop
 from atf.slurm.records import NodeRecord
@@ -66,7 +67,7 @@ class Driver:
         self.nodes = sandbox.inventory.nodes
         self.jobs: dict[str, Running] = {}
         self.steps: dict[str, Running] = {}
-        self._unlimited = promises.unlimited_nodes(sandbox.inventory)
+        self._unlimited = fits.unlimited_nodes(sandbox.inventory)
         self._console = console
         self._tasks = Tasks(sandbox.workspace.path, sandbox.slurm)
         self._ended: list[Hold] = []
@@ -154,7 +155,7 @@ class Driver:
         after = self._console.nodes()
         self._check_kept(list(self.jobs.values()), event)
         self._check_returned(after, event)
-        event.violations += promises.remembered(before, after, self.holds)
+        event.violations += counts.remembered(before, after, self.holds)
 
     def _submit(self, operation: Operation, event: Event) -> None:
         is_batch = operation.verb is Verb.SUBMIT
@@ -167,7 +168,9 @@ class Driver:
         else:
             event.refusal = commands.refusal(result.stderr)
         if event.refusal and not self.jobs:
-            event.violations += promises.job_fits(operation, self._unlimited, event.refusal)
+            event.violations += fits.job_fits(
+                operation.name, operation.request, self._unlimited, event.refusal
+            )
 
     def _await_start(self, job: Running, event: Event) -> None:
         def is_decided() -> bool:
@@ -211,8 +214,7 @@ class Driver:
             self._console.do(command)
         self._await_start(job, event)
         if event.refusal and not self.jobs:
-            again = Operation(Verb.SUBMIT, job.name, job.request)
-            event.violations += promises.job_fits(again, self._unlimited, event.refusal)
+            event.violations += fits.job_fits(job.name, job.request, self._unlimited, event.refusal)
 
     def _await_end(self, jobs: list[Running]) -> list[NodeRecord]:
         nodes: list[NodeRecord] = []
@@ -254,7 +256,7 @@ class Driver:
         if event.refusal:
             stop(srun)
             del self.steps[name]
-            event.violations += promises.step_fits(operation, job.holds, rivals, event.refusal)
+            event.violations += fits.step_fits(name, step.request, job.holds, rivals, event.refusal)
             return
         event.told = self._tasks.told(name)
         step.id = f"{job.id}.{variables(event.told[0])['SLURM_STEP_ID']}"
@@ -264,7 +266,7 @@ class Driver:
             for hold in job.holds
             if hold.node.name in views
         ]
-        event.violations += promises.step_as_asked(step.holds, sorted(views), job.holds)
+        event.violations += grants.within_nodes(job.holds, sorted(views))
 
     def _end_step(self, step: Running) -> None:
         def has_ended() -> bool:
@@ -277,7 +279,7 @@ class Driver:
 
     def _check_returned(self, records: list[NodeRecord], event: Event) -> None:
         event.used = " ".join(f"{node.name} {node.fields.get('GresUsed')}" for node in records)
-        event.violations += promises.returned(records, self.nodes, self.holds)
+        event.violations += counts.returned(records, self.nodes, self.holds)
 
     def _check_kept(self, jobs: list[Running], event: Event) -> None:
         for job in jobs:
@@ -285,22 +287,22 @@ class Driver:
             if record.state not in ("RUNNING", "SUSPENDED"):
                 raise CouldNotCheck(f"job {job.name} is {record.state}, though nothing ended it")
             event.given[job.name] = commands.given(record)
-            event.violations += promises.kept(job.holds, record.allocations)
+            event.violations += counts.kept(job.holds, record.allocations)
 
     def _crash(self) -> Violation | None:
         daemons = ("slurmctld", *self.nodes)
         if not (ended := [name for name in daemons if self.sandbox.keeper.has_ended(name)]):
             return None
         text = f"the daemon {ended[0]} ended. {self.sandbox.keeper.last_words(ended[0])}"
-        return Violation("crash", text, ())
+        return Violation(Rule.CRASH, text, ())
 
     def _wait(
         self, what: str, is_done: Callable[[], bool], first: float = 0.03, longest: float = 0.05
     ) -> None:
-        # A look in vain takes CPU time from the other workers, and a pause takes none.
+        # A needless look takes CPU time from the other workers, and a pause takes none.
         time.sleep(first)
         for _ in ticks(_PATIENCE, first, longest):
             if is_done():
                 return
             self.sandbox.keeper.check()
-        raise CouldNotCheck(f"waited {_PATIENCE} s in vain for {what}")
+        raise CouldNotCheck(f"timed out after {_PATIENCE} s waiting for {what}")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from atf.explore.operations import Operation, Verb
 from atf.rules.history import Hold
-from atf.rules.holds import Violation
+from atf.rules.violation import Violation
 
 
 @dataclass

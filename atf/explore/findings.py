@@ -14,8 +14,8 @@ from atf.explore.layout import Layout
 from atf.explore.operations import Operation, Verb
 from atf.explore.shrink import Scenario, shrink
 from atf.explore.symptoms import Symptom, symptom_of
-from atf.rules.holds import Violation
 from atf.rules.request import Request
+from atf.rules.violation import Violation
 from atf.slurm.version import Version
 
 

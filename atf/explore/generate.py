@@ -1,17 +1,12 @@
-"""Generates layouts and sequences of moves with Hypothesis. The same seed gives the same ones."""
+"""Generates layouts and sequences of moves. The same seed gives the same ones."""
 
 from __future__ import annotations
 
 import itertools
 import random
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
-
-import hypothesis
-from hypothesis import configuration
-from hypothesis import strategies as st
+from typing import NamedTuple
 
 from atf.cluster.shape import NodeShape
 from atf.errors import BadInput
@@ -21,8 +16,6 @@ from atf.explore.operations import Verb
 from atf.slurm import releases
 from atf.slurm.gres import parse_gres, total
 from atf.slurm.version import Version
-
-_T = TypeVar("_T")
 
 _SEQUENCES_PER_LAYOUT = 8
 _QUICK = {Verb.ALLOCATE: 9, Verb.CANCEL: 5, Verb.START_STEP: 3, Verb.END_STEP: 1}
@@ -94,31 +87,24 @@ class Details:
         )
 
 
-def details() -> st.SearchStrategy[Details]:
-    sockets = st.lists(st.sampled_from([0, 1]), min_size=_MOST_GPUS, max_size=_MOST_GPUS)
-    return st.builds(
-        Details,
-        gpus=st.sampled_from([2, 1, 3, _MOST_GPUS]),
-        nodes=st.sampled_from([1, 1, 2]),
-        of_first_type=st.sampled_from([_MOST_GPUS, 1, 2]),
-        sizes=st.permutations(range(5)),
-        oddity=st.sampled_from(["", "", "", "remainder", "none on one"]),
-        sockets=st.none() | sockets,
-        flag=st.sampled_from(["", "", "all_sharing", "one_sharing"]),
-        select=st.sampled_from(["CR_CPU", "CR_CPU", "CR_Core_Memory", "CR_Core", "CR_Socket"]),
-        select_shared=st.sampled_from(["", "", "LL_SHARED_GRES", "MULTIPLE_SHARING_GRES_PJ"]),
+def details(chance: random.Random) -> Details:
+    return Details(
+        gpus=chance.choice([1, 2, 2, 3, _MOST_GPUS]),
+        nodes=chance.choice([1, 1, 2]),
+        of_first_type=chance.choice([_MOST_GPUS, 1, 2]),
+        sizes=chance.sample(range(5), 5),
+        oddity=chance.choice(["", "", "", "remainder", "none on one"]),
+        sockets=chance.choice([None, chance.choices([0, 1], k=_MOST_GPUS)]),
+        flag=chance.choice(["", "", "all_sharing", "one_sharing"]),
+        select=chance.choice(["CR_CPU", "CR_CPU", "CR_Core_Memory", "CR_Core", "CR_Socket"]),
+        select_shared=chance.choice(["", "", "LL_SHARED_GRES", "MULTIPLE_SHARING_GRES_PJ"]),
     )
 
 
-def sequences() -> st.SearchStrategy[list[Move]]:
-    def of(weights: dict[Verb, int]) -> st.SearchStrategy[list[Move]]:
-        verbs = [verb for verb, weight in weights.items() for _ in range(weight)]
-        choice = st.sampled_from(range(CHOICES))
-        move = st.builds(Move, st.sampled_from(verbs), choice, choice, choice, choice)
-        return st.lists(move, min_size=8, max_size=30)
-
-    quick, mixed = of(_QUICK), of(_QUICK | _SLOW)
-    return st.sampled_from([quick] * 11 + [mixed]).flatmap(lambda chosen: chosen)
+def sequence(chance: random.Random) -> list[Move]:
+    weights = _QUICK | _SLOW if chance.randrange(12) == 0 else _QUICK
+    verbs = chance.choices(list(weights), list(weights.values()), k=chance.randint(8, 30))
+    return [Move(verb, *chance.choices(range(CHOICES), k=4)) for verb in verbs]
 
 
 def rounds(
@@ -127,18 +113,14 @@ def rounds(
     """Rounds without end. Left to chance a family might wait long, so each deal has all of them."""
     chance = random.Random(seed)
     while True:
-        families = chance.sample(FAMILIES, len(FAMILIES))
-        # Hypothesis follows an example with variations of it. Few of many are less alike.
-        drawn = chance.choices(_examples(details(), 4 * len(families), chance), k=len(families))
-        moves = _examples(sequences(), _SEQUENCES_PER_LAYOUT * len(families), chance)
-        chance.shuffle(moves)
-        for place, (family, detail) in enumerate(zip(families, drawn, strict=True)):
+        for family in chance.sample(FAMILIES, len(FAMILIES)):
+            detail = details(chance)
             layout = fixed or (
                 replace(detail.with_gres(gres, version), keeps_gres=True)
                 if gres
                 else detail.of_family(family, version)
             )
-            yield Round(layout, moves[place :: len(families)])
+            yield Round(layout, [sequence(chance) for _ in range(_SEQUENCES_PER_LAYOUT)])
 
 
 def checked_gres(text: str) -> str:
@@ -148,30 +130,3 @@ def checked_gres(text: str) -> str:
     if not total(items, "gpu"):
         raise BadInput(f"--gres {text!r} has no GPU: write it as gpu:2 or gpu:a:2,mps:200")
     return gres
-
-
-def _examples(strategy: st.SearchStrategy[_T], count: int, chance: random.Random) -> list[_T]:
-    examples: list[_T] = []
-
-    @hypothesis.seed(chance.getrandbits(64))
-    @hypothesis.settings(
-        max_examples=count,
-        database=None,
-        deadline=None,
-        derandomize=False,
-        phases=[hypothesis.Phase.generate],
-        suppress_health_check=list(hypothesis.HealthCheck),
-        verbosity=hypothesis.Verbosity.quiet,
-    )
-    @hypothesis.given(strategy)
-    def collect(example: _T) -> None:
-        examples.append(example)
-
-    # Or else Hypothesis leaves its caches in the user's folder.
-    with tempfile.TemporaryDirectory(prefix="atf-explore-") as home:
-        configuration.set_hypothesis_home_dir(home)
-        try:
-            collect()
-        finally:
-            configuration.set_hypothesis_home_dir(None)
-    return examples

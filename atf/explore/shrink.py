@@ -1,8 +1,4 @@
-"""Cuts a scenario down, for as long as it shows the same symptom.
-
-Hypothesis's own shrinker takes a trial to be nearly free, and here each is a run on real Slurm.
-benchmarks/explore.py compares the two.
-"""
+"""Cuts a scenario down, for as long as it shows the same symptom."""
 
 from __future__ import annotations
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from atf.explore import commands
 from atf.explore.events import Event
 from atf.explore.operations import Verb
+from atf.rules.violation import Rule
 from atf.sandbox.provider import Sandbox
 from atf.slurm import hostlist
 from atf.slurm.environment import DEVICE_VARIABLES, SCRUBBED_NAMES
@@ -55,7 +56,7 @@ def script(about: str, timeline: Sequence[Event], files: dict[str, str]) -> str:
 def unshown_variables(timeline: Sequence[Event]) -> tuple[str, ...]:
     """Other vendors' variables only repeat CUDA's, unless the finding is about variables."""
     rules = {violation.rule for event in timeline for violation in event.violations}
-    return ("SLURM_STEP_ID", *(() if "variables" in rules else DEVICE_VARIABLES[1:]))
+    return ("SLURM_STEP_ID", *(() if Rule.VARIABLES in rules else DEVICE_VARIABLES[1:]))
 
 
 def _lines(event: Event, unshown: Sequence[str]) -> Iterator[str]:
@@ -89,7 +90,7 @@ def _lines(event: Event, unshown: Sequence[str]) -> Iterator[str]:
             yield from (f"scontrol {command}" for command in start_again)
         case Verb.RESTART:
             yield "restart_controller"
-    if any(violation.rule == "crash" for violation in event.violations):
+    if any(violation.rule is Rule.CRASH for violation in event.violations):
         yield _saw("for pid in $controller $daemons; do is_gone $pid && echo ended; done", "ended")
         return
     if verb in (Verb.SUBMIT, Verb.REQUEUE):

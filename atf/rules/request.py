@@ -77,6 +77,15 @@ class Request:
         return self._gres("gpus", prefix="gpu:")
 
     @property
+    def per_socket(self) -> list[Gres]:
+        return self._gres("gpus-per-socket", prefix="gpu:")
+
+    @property
+    def per_task(self) -> list[Gres]:
+        by_tres = (item for item in self._gres("tres-per-task") if item.name != "cpu")
+        return [*self._gres("gpus-per-task", prefix="gpu:"), *by_tres]
+
+    @property
     def shares(self) -> Gres | None:
         return next((item for item in self.per_node if item.name in SHARED), None)
 

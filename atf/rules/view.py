@@ -32,16 +32,16 @@ class View:
         """The GPUs that the task sees, by their node-wide index, as the controller counts them."""
         name = self.device_variable
         seen = self.listed(name)
-        by_uuid = bool(seen) and all(map(_UUID.fullmatch, seen))
+        by_uuid = any(map(_UUID.fullmatch, seen))
         renumbered = self.node and self.node.confines_devices and name in DEVICE_VARIABLES
         if not seen or not (by_uuid or renumbered):
             return self.indices(name)
         if self.env.get(_READABLE) == _UNKNOWN:
             raise NotApplicable(f"only File= in gres.conf could tell which GPUs {self} is bound to")
         granted = self.indices(self.index_variable)
-        from_zero = [str(index) for index in range(len(granted))]
-        if not (len(set(seen)) == len(seen) == len(granted) if by_uuid else seen == from_zero):
-            wanted = f"{len(granted)} different UUIDs" if by_uuid else ",".join(from_zero)
+        numbers = [str(index) for index in (range(len(granted)) if renumbered else granted)]
+        if not (_names_each_once(seen, numbers) if by_uuid else seen == numbers):
+            wanted = f"{len(granted)} different devices" if by_uuid else ",".join(numbers)
             raise Wrong(
                 f"{self} has {name}={self.env[name]}; expected {wanted or 'none'}, "
                 f"for its GPUs {list(granted)}"
@@ -91,6 +91,12 @@ class View:
         if not _NUMBER.fullmatch(self.env[name]):
             raise Wrong(f"{self} has {name}={self.env[name]!r}, which is no whole number")
         return int(self.env[name])
+
+
+def _names_each_once(seen: list[str], numbers: list[str]) -> bool:
+    """MIG slices go by UUID, and whole GPUs beside them keep their numbers: `0,MIG-...`."""
+    are_known = all(entry in numbers or _UUID.fullmatch(entry) for entry in seen)
+    return are_known and len(set(seen)) == len(seen) == len(numbers)
 
 
 def with_readable_gpus(report: Mapping[str, str], node: Node | None) -> dict[str, str]:

@@ -24,7 +24,7 @@ RELEASES = (
         ("AutoDetect=nvml", "AutoDetect=rsmi"),
         drops=("accounting_storage/filetxt", "select/serial"),
     ),
-    Release(Version(22, 5, 8), ("AutoDetect=oneapi",)),
+    Release(Version(22, 5, 8), ("AutoDetect=oneapi", "shards")),
     Release(
         Version(23, 2, 8),
         (
@@ -39,7 +39,7 @@ RELEASES = (
         (
             "--tres-bind",
             "an --exact implied by --cpus-per-gpu",
-            "binding in a step of one task",
+            "a reconfiguration that restarts the controller",
             "LL_SHARED_GRES",
             "MULTIPLE_SHARING_GRES_PJ",
             "ENFORCE_BINDING_GRES",
@@ -61,11 +61,12 @@ RELEASES = (
         (
             "the rule that Cores= is whole sockets",
             "AutoDetect=nvidia",
+            "a step's --gpus before its job's --gpus-per-node",
             "upgrades over three releases",
         ),
     ),
     Release(Version(25, 5, 8)),
-    Release(Version(25, 11, 7)),
+    Release(Version(25, 11, 7), ("binding in a step of one task",)),
     Release(Version(26, 5, 5), ("the rule that Cores= is one socket or all", "AutoDetect=full")),
 )
 OLDEST, NEWEST = RELEASES[0].latest, RELEASES[-1].latest

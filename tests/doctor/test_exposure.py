@@ -27,6 +27,7 @@ def warnings(folder, version):
         ("shared-gpu-granted-whole", "gpu:a:2,mps:200", f"{GPUS} Type=a", "22.05.8", False),
         ("shared-gpu-granted-whole", "gpu:2", GPUS, "22.05.8", False),
         ("share-exceeds-gpu", "gpu:2,mps:400", f"{GPUS}\n{UNEVEN}", "26.05.5", True),
+        ("restart-forgets-shared-gpu", "gpu:2,mps:200", BOUND, "26.05.5", False),
         ("share-exceeds-gpu", "gpu:2,mps:400", GPUS, "26.05.5", False),
         ("enforce-binding-wrong-socket", "gpu:2", BOUND, "24.11.5", True),
         ("enforce-binding-wrong-socket", "gpu:2", "AutoDetect=nvidia", "24.11.5", True),
@@ -43,10 +44,10 @@ def test_a_partitions_own_setting_exposes_too(write):
     assert "step-loses-gpu-of-other-socket" in warnings(folder, "24.11.5")
 
 
-@pytest.mark.parametrize(("more", "exposed"), [(",MULTIPLE_SHARING_GRES_PJ", True), ("", False)])
-def test_so_does_a_setting_of_the_cluster(write, more, exposed):
-    folder = write("Gres=gpu:2,mps:200", GPUS, more=f"SelectTypeParameters=CR_Core{more}")
-    assert ("split-share-over-100-percent" in warnings(folder, "24.11.5")) == exposed
+def test_only_what_gives_a_gpu_twice_or_shows_it_is_harmful(write):
+    site = SiteConf.read(write("Gres=gpu:2,mps:200", GPUS))
+    found = {each.id for each in exposure.harmful(site, Version(26, 5, 5))}
+    assert found == {"defect:restart-forgets-shared-gpu"}
 
 
 def test_every_trait_can_be_told_from_the_files(write):

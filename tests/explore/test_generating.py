@@ -17,7 +17,6 @@ def deal(seed, version=Version(26, 5), **fixed):  # noqa: B008
 
 def test_seed_decides_the_rounds_and_nothing_is_left_behind(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("HYPOTHESIS_STORAGE_DIRECTORY", raising=False)
     first = deal(7)
     assert first == deal(7)
     assert first != deal(8)

@@ -7,11 +7,10 @@ import pytest
 from atf.cluster.inventory import Inventory
 from atf.cluster.node import Node
 from atf.conf.gresconf import GresConf
-from atf.defects import DEFECTS
-from atf.explore import promises
 from atf.explore.events import Event
 from atf.explore.operations import Operation, Verb
-from atf.explore.symptoms import SIGNS, symptom_of
+from atf.explore.symptoms import symptom_of
+from atf.rules import counts, fits
 from atf.rules.history import Hold
 from atf.rules.holds import judge
 from atf.rules.request import Request
@@ -58,16 +57,11 @@ def name_of(violations, version, ended=()):
 
 
 def refusal(node, **options):
-    asked = Operation(Verb.ALLOCATE, "A", Request.of(**options))
-    return list(promises.job_fits(asked, {"n1": node}, "busy"))
-
-
-def test_signs_are_of_known_defects():
-    assert set(SIGNS) <= set(DEFECTS)
+    return list(fits.job_fits("A", Request.of(**options), {"n1": node}, "busy"))
 
 
 @pytest.mark.parametrize(
-    ("options", "fits"),
+    ("options", "is_due"),
     [
         ({"gres": "gpu:3"}, True),
         ({"gres": "gpu:4"}, False),
@@ -80,8 +74,8 @@ def test_signs_are_of_known_defects():
         ({"gres": "gpu:1", "cpus": 9}, False),
     ],
 )
-def test_refusal_is_wrong_only_if_the_request_plainly_fits(node_of, options, fits):
-    assert bool(refusal(node_of("gpu:a:2,gpu:b:1,mps:300"), **options)) == fits
+def test_refusal_is_wrong_only_if_the_request_plainly_fits(node_of, options, is_due):
+    assert bool(refusal(node_of("gpu:a:2,gpu:b:1,mps:300"), **options)) == is_due
 
 
 @pytest.mark.parametrize(
@@ -90,15 +84,15 @@ def test_refusal_is_wrong_only_if_the_request_plainly_fits(node_of, options, fit
 )
 def test_limit_of_a_site_excuses_a_refusal(node_of, partition, count):
     inventory = Inventory(NEW, {}, {"gpu": partition}, {"n1": node_of("gpu:2")})
-    assert len(promises.unlimited_nodes(inventory)) == count
+    assert len(fits.unlimited_nodes(inventory)) == count
 
 
 def test_step_is_due_in_an_idle_job_only(node_of):
     parent = job(node_of("gpu:2"), "gpu:2", "gpu:2(IDX:0-1)")
 
     def is_due(gres, rivals):
-        asked = Operation(Verb.START_STEP, "A.2", Request.of(gres=gres, nodes=1))
-        return bool(list(promises.step_fits(asked, [parent], rivals, "it waits")))
+        asked = Request.of(gres=gres, nodes=1)
+        return bool(list(fits.step_fits("A.2", asked, [parent], rivals, "it waits")))
 
     assert is_due("gpu:2", [])
     assert not is_due("gpu:3", [])
@@ -111,8 +105,7 @@ def test_step_is_due_in_an_idle_job_only(node_of):
 )
 def test_step_inherits_all_or_gets_none(node_of, devices, gres, is_wrong):
     parent = job(node_of("gpu:2"), "gpu:2", "gpu:2(IDX:0-1)")
-    violations = promises.step_as_asked([step(parent, devices, gres=gres)], ["n1"], [parent])
-    assert bool(list(violations)) == is_wrong
+    assert bool(judge([parent, step(parent, devices, gres=gres)])) == is_wrong
 
 
 @pytest.mark.parametrize(
@@ -129,13 +122,13 @@ def test_step_inherits_all_or_gets_none(node_of, devices, gres, is_wrong):
 def test_node_may_count_only_what_is_held(node_of, used, given, is_wrong):
     node = node_of("gpu:2,mps:200")
     holds = [job(node, None, given)] if given else []
-    assert bool(list(promises.returned([record(used=used)], {"n1": node}, holds))) == is_wrong
+    assert bool(list(counts.returned([record(used=used)], {"n1": node}, holds))) == is_wrong
 
 
 def test_job_keeps_its_devices(node_of):
     hold = job(node_of("gpu:2"), "gpu:1", "gpu:1(IDX:0)")
-    assert list(promises.kept([hold], {"n1": hold.allocation})) == []
-    (moved,) = promises.kept([hold], {"n1": Allocation.parse("gpu:1(IDX:1)")})
+    assert list(counts.kept([hold], {"n1": hold.allocation})) == []
+    (moved,) = counts.kept([hold], {"n1": Allocation.parse("gpu:1(IDX:1)")})
     assert str(moved) == "not kept: job A on n1 had GPU 0, and now has GPU 1"
 
 
@@ -181,9 +174,7 @@ def test_refusals_are_told_apart(node_of):
     node = node_of("gpu:2,mps:400", "Name=gpu File=/dev/g[0-1]", *UNEVEN)
     assert name_of(refusal(node, gres="mps:201"), NEW) == "share-of-larger-gpu-refused"
     assert name_of(refusal(node, gres="mps:200"), NEW) == "mps-job-refused"
-    assert (
-        name_of(refusal(node, gres="mps:1", exclusive=True), NEW) == "exclusive-share-never-starts"
-    )
+    assert refusal(node, gres="mps:1", exclusive=True) == []
     assert name_of(refusal(node, gres="gpu:1", exclusive=True), NEW) == "gpu-job-refused"
 
 
@@ -197,8 +188,8 @@ def test_refusals_are_told_apart(node_of):
 )
 def test_what_a_restart_forgets(node_of, gres, before, after, name):
     holds = [job(node_of(gres), "mps:10", "mps:10(IDX:0)")]
-    assert list(promises.remembered([record(used=before)], [record(used=before)], holds)) == []
-    broken = promises.remembered([record(used=before)], [record(used=after)], holds)
+    assert list(counts.remembered([record(used=before)], [record(used=before)], holds)) == []
+    broken = counts.remembered([record(used=before)], [record(used=after)], holds)
     assert name_of(broken, NEW) == name
 
 

@@ -18,7 +18,7 @@ from atf.explore.layout import Generated
 from atf.explore.moves import Move
 from atf.explore.operations import Verb
 from atf.explore.search import Search
-from atf.rules.holds import Violation
+from atf.rules.violation import Rule, Violation
 from atf.sandbox import programs
 
 NO_LIMIT = 3600
@@ -117,14 +117,14 @@ def test_refusal_of_what_fits_is_a_violation(operations):
 
 
 def test_violation_that_does_not_repeat_is_unconfirmed(monkeypatch, tmp_path):
-    once = [[Violation("fluke", "seen once", ())]]
+    once = [[Violation(Rule.GRANT, "seen once", ())]]
     monkeypatch.setattr(driver, "judge", lambda holds: once.pop() if once else [])
 
     (finding,) = Search().run([ONE_GPU], NO_LIMIT).findings.values()
 
     assert finding.label == "unconfirmed, new"
     folder = bugreport.write(finding, tmp_path)
-    assert folder.name == "fluke-unconfirmed"
+    assert folder.name == "grant-unconfirmed"
     assert "did not repeat" in (folder / "repeat.sh").read_text()
 
 

@@ -1,0 +1,128 @@
+"""Defects in how MPS shares and shards are counted and handed out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from atf.cluster.node import Node, spread
+from atf.cluster.shape import Shape
+from atf.defects.case import Case
+from atf.defects.record import Defect, Example, Harm, Trait, site
+from atf.rules.violation import About, Rule
+from atf.slurm.gres import percentage
+
+_OWN_COUNT = "gres.conf(5): a line with File= and Count= gives the shares of that one GPU."
+
+
+def _with_counts(first: int, second: int) -> Shape:
+    return site(
+        f"gpu:2,mps:{first + second}",
+        "Name=gpu File={dev}/gpu[0-1]",
+        f"Name=mps File={{dev}}/gpu0 Count={first}",
+        f"Name=mps File={{dev}}/gpu1 Count={second}",
+    )
+
+
+def _even_split(node: Node) -> Sequence[int]:
+    """What the controller takes the counts of untyped GPUs for. Empty if that is what they are."""
+    split = spread(sum(node.shares), len(node.gpus))
+    return () if node.gpu_types or tuple(split) == node.shares else split
+
+
+def _overfilled(case: Case) -> list[int]:
+    """The counts of GPUs that are over capacity, though not by the even split."""
+    split, counts, held = _even_split(case.node), case.node.shares, case.given.shares
+    if not (split and max(held, default=0) < len(split)):
+        return []
+    if not (case.is_job and case.breaks(Rule.OVER_CAPACITY)) and not _percentage_follows(case):
+        return []
+    taken = {
+        gpu: sum(hold.allocation.shares.get(gpu, 0) for hold in case.violation.holds)
+        for gpu in held
+    }
+    over = [gpu for gpu in held if counts[gpu] < taken[gpu]]
+    return [counts[gpu] for gpu in over] if all(taken[gpu] <= split[gpu] for gpu in over) else []
+
+
+def _percentage_follows(case: Case) -> bool:
+    """Whether the complaint is of a percentage that only tells what was granted."""
+    held, view = case.given.shares, case.violation.view
+    if not (held and view and case.violation.about is About.PERCENTAGE):
+        return False
+    capacity = case.node.shares[min(held)]
+    return view.percentage == (percentage(sum(held.values()), capacity) if capacity else 0)
+
+
+def _is_beyond_the_average(case: Case) -> bool:
+    asked, split = case.request.shares, _even_split(case.node)
+    return case.is_job_refused and bool(asked and split and asked.count > max(split))
+
+
+DEFECTS = (
+    Defect(
+        id="share-exceeds-gpu",
+        description="Where untyped GPUs have different share counts, a request lands on one that "
+        "is too small.",
+        proof=_OWN_COUNT,
+        first="21.08",
+        traits=(Trait.UNTYPED, Trait.UNEVEN_SHARES),
+        harm=Harm.GIVEN_TWICE,
+        workaround="Giving the GPUs a Type avoids it.",
+        symptom=lambda case: any(_overfilled(case)),
+        example=Example(
+            _with_counts(100, 300),
+            "srun --gres=mps:150 printenv CUDA_MPS_ACTIVE_THREAD_PERCENTAGE",
+            right="50",
+            wrong="150",
+        ),
+    ),
+    Defect(
+        id="share-on-gpu-without-shares",
+        description="Shares are granted on an untyped GPU that gres.conf gives none, with a "
+        "percentage of 0.",
+        proof="gres.html: a count of 0 keeps a GPU out of sharing.",
+        first="21.08",
+        traits=None,
+        harm=Harm.GIVEN_TWICE,
+        workaround="Giving the shared GPUs a Type of their own avoids it.",
+        symptom=lambda case: 0 in _overfilled(case),
+        example=Example(
+            _with_counts(0, 100),
+            "srun --gres=mps:50 printenv CUDA_VISIBLE_DEVICES",
+            right="1",
+            wrong="0",
+        ),
+    ),
+    Defect(
+        id="share-of-larger-gpu-refused",
+        description="Where untyped GPUs have different share counts, more than their average "
+        "never starts.",
+        proof=_OWN_COUNT,
+        first="21.08",
+        traits=(Trait.UNTYPED, Trait.UNEVEN_SHARES),
+        workaround="Giving the GPUs a Type avoids it.",
+        symptom=_is_beyond_the_average,
+        example=Example(
+            _with_counts(100, 300),
+            "srun -I --gres=mps:300 echo runs || echo waits",
+            right="runs",
+            wrong="waits",
+        ),
+    ),
+    Defect(
+        id="typed-share-step-refused",
+        description="In a job of typed shares, as in --gres=shard:a100:2, a step that inherits is "
+        "refused.",
+        proof="srun(1), --gres: a step gets all the GRES that its job asked for.",
+        first="22.05",
+        traits=(Trait.TYPED, Trait.SHARED),
+        workaround="Steps can ask for their shares without the type.",
+        example=Example(
+            site("gpu:a100:1,shard:8"),
+            "salloc -Q --gres=shard:a100:2 srun echo runs || echo refused",
+            right="runs",
+            wrong="refused",
+            needs="shards",
+        ),
+    ),
+)
