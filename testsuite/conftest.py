@@ -6,16 +6,22 @@ from itertools import chain, filterfalse
 import pytest
 
 from atf import NotApplicable, needs
-from atf.plugin.checks import is_of_suite
-from atf.plugin.fixtures import needs_of
-from atf.plugin.session import prepare
+from atf.plugin.clusters import clusters_of
+from atf.plugin.run import run_of
+from atf.plugin.trial import needs_of
+from atf.suite import is_in_suite
 
 pytest.register_assert_rewrite(f"{__package__}.share_checks")
 
 
 def pytest_configure(config):
-    # Before the header is printed, so that it can name the version.
-    prepare(config)
+    # Before any parallel worker starts, so that Slurm is fetched once and in plain view.
+    run_of(config).wake()
+    clusters_of(config).prepare()
+
+
+def is_of_suite(item):
+    return is_in_suite(item.path)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -5,8 +5,6 @@ import contextlib
 import pytest
 
 from atf import CouldNotCheck, NotApplicable, Wrong
-from atf.plugin.grid import OWN_MARKS
-from atf.report.model import Mark
 from atf.slurm import queries
 
 from .support import all_gpus, due, seen
@@ -17,16 +15,16 @@ pytestmark = pytest.mark.atf_every_node
 class Rounds:
     """Visits nodes side by side, so that one that is bad or busy hides nothing about the others."""
 
-    def __init__(self, item):
+    def __init__(self, cluster):
         self.wrong, self.unchecked = [], []
-        self._item, self._marks = item, {}
+        self._marks = cluster.history.observed.is_right
 
     def approve(self, node, gpu):
-        self._marks.setdefault((node.name, gpu), Mark.RIGHT)
+        self._marks.setdefault((node.name, gpu), True)
 
     def blame(self, node, gpus, complaint):
         self.wrong.append(f"{node} GPU {','.join(map(str, gpus))}: {complaint}")
-        self._marks.update({(node.name, gpu): Mark.WRONG for gpu in gpus})
+        self._marks.update({(node.name, gpu): False for gpu in gpus})
 
     @contextlib.contextmanager
     def visiting(self, node):
@@ -50,7 +48,6 @@ class Rounds:
 
     def conclude(self):
         __tracebackhide__ = True
-        self._item.stash[OWN_MARKS] = self._marks
         if self.wrong:
             unchecked = [f"could not check {line}" for line in self.unchecked]
             raise Wrong("\n".join(self.wrong + unchecked))
@@ -59,8 +56,8 @@ class Rounds:
 
 
 @pytest.fixture
-def rounds(request):
-    return Rounds(request.node)
+def rounds(cluster):
+    return Rounds(cluster)
 
 
 @pytest.fixture

@@ -5,43 +5,38 @@ from __future__ import annotations
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol
 
 from atf.cluster import sweep
 from atf.cluster.provider import Provider
 from atf.errors import BadInput
 from atf.functions import shims
 from atf.functions.wishes import Wishes
+from atf.plugin.clusters import Clusters, clusters_of
+from atf.plugin.run import RUNNING
+from atf.plugin.trial import Trial
 from atf.sandbox.provider import Sandbox
-from atf.slurm.version import Version
-
-
-class Session(Protocol):
-    """What the function API needs of a pytest run."""
-
-    @property
-    def builds_shapes(self) -> bool:
-        """Whether a sandbox is built as a module asks. If not, the cluster is what it is."""
-
-    @property
-    def version(self) -> Version: ...
-
-    def given_cluster(self) -> Provider: ...
 
 
 class Module:
     """One test module's folder, requirements and cluster. Each is made when first needed."""
 
-    def __init__(self, session: Session, cleanup: contextlib.ExitStack) -> None:
+    def __init__(self, session: Clusters) -> None:
         self.session = session
         self.wishes = Wishes()
-        self.commands: list[str] = []
-        """What the present test has run, for its report."""
-        self._cleanup = cleanup
+        self.trial: Trial | None = None
+        """The present test's, which tells the report of its cluster and its commands."""
+        self._cleanup = contextlib.ExitStack()
         self._environ = dict(os.environ)
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    @property
+    def commands(self) -> list[str]:
+        """What the present test has run."""
+        return self.trial.commands if self.trial else []
 
     @property
     def is_running(self) -> bool:
@@ -62,9 +57,13 @@ class Module:
     def provider(self) -> Provider:
         _ = self.tmp_path
         if self.session.builds_shapes:
-            return self._cleanup.enter_context(Sandbox(self.wishes.shape()))
-        provider = self.session.given_cluster()
-        self._cleanup.callback(sweep.cancel_runs, provider.slurm, {provider.workspace.name})
+            provider: Provider = self.session.sandboxes.start(self.wishes.shape())
+            self._cleanup.push(provider)
+        else:
+            provider = self.session.given_cluster()
+            self._cleanup.callback(sweep.cancel_runs, provider.slurm, {provider.workspace.name})
+        if self.trial:
+            self.trial.provider = provider
         return provider
 
     def environment(self) -> dict[str, str]:
@@ -80,34 +79,34 @@ class Module:
         return shims.write(self.provider, self.wishes.unsuitable(self.provider.inventory))
 
 
-_sessions: list[Session] = []
-_modules: list[Module] = []
+_modules: dict[Clusters, Module] = {}
 
 
-@contextlib.contextmanager
-def in_session(session: Session) -> Iterator[None]:
-    _sessions.append(session)
-    try:
-        yield
-    finally:
-        _sessions.pop()
+def begin_test(trial: Trial) -> Module:
+    session = current_session()
+    module = _modules.get(session) or _modules.setdefault(session, Module(session))
+    module.trial = trial
+    if module.is_running:
+        trial.provider = module.provider
+    return module
 
 
-@contextlib.contextmanager
-def in_module() -> Iterator[Module]:
-    with contextlib.ExitStack() as cleanup:
-        _modules.append(Module(current_session(), cleanup))
-        cleanup.callback(_modules.pop)
-        yield _modules[-1]
+def end_module() -> None:
+    if module := _modules.pop(current_session(), None):
+        module.close()
 
 
-def current_session() -> Session:
-    if not _sessions:
+def current_session() -> Clusters:
+    if not RUNNING:
         raise BadInput("this function works only under pytest, with atf's plugin loaded")
-    return _sessions[-1]
+    RUNNING[-1].wake()
+    return clusters_of(RUNNING[-1].config)
 
 
 def current() -> Module:
-    if not _modules:
+    if module := RUNNING and _modules.get(current_session()):
+        return module
+    if not (RUNNING and "PYTEST_CURRENT_TEST" in os.environ):
         raise BadInput("this name works only inside a test or a fixture of a test module")
-    return _modules[-1]
+    # A test that reaches atf through a helper module may be the first to wake the plugin.
+    return _modules.setdefault(current_session(), Module(current_session()))

@@ -1,9 +1,7 @@
-"""The pytest plugin. Each module of this package is a plugin for one concern."""
+"""The pytest plugin.
 
-import pkgutil
+Every project that has atf installed loads `options`, `fixtures` and `run`, so those import nothing
+else of atf. `run.wake` loads the rest once something uses it.
+"""
 
-import pytest
-
-pytest_plugins = [f"{__name__}.{module.name}" for module in pkgutil.iter_modules(__path__)]
-# They import each other, and pytest warns of a plugin that was imported before it heard of it.
-pytest.register_assert_rewrite(*pytest_plugins)
+pytest_plugins = ["atf.plugin.options", "atf.plugin.run", "atf.plugin.fixtures"]

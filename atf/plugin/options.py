@@ -1,111 +1,95 @@
-"""The `--atf-*` options that say which cluster to test and how. Each is also an ini setting."""
+"""Every option and marker, the tools' too. PYTEST_DONT_REWRITE"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import argparse
 from pathlib import Path
+from typing import Any
 
 import pytest
 
-from atf import defects
-from atf.cluster.site import Site
-from atf.conf import expectations
-from atf.errors import BadInput
-from atf.slurm import hostlist
-from atf.slurm.options import parse_options
-
-_KINDS = ("auto", "sandbox", "attach")
-_SETTINGS = {
-    "cluster": ("KIND", "auto (attach where Slurm is configured, else sandbox), sandbox or attach"),
-    "partition": ("NAME", "submit to this partition instead of the default one"),
+# By name: what it takes, if anything, and its help. One that ends in "..." can be repeated.
+OPTIONS = {
+    "cluster": ("KIND", "attach, sandbox, or auto: attach where Slurm is set up"),
+    "like": ("DIR", "test a private twin of the site whose files are here"),
+    "partition": ("NAME", "submit to this partition"),
     "account": ("NAME", "charge this account"),
     "qos": ("NAME", "submit with this QOS"),
     "reservation": ("NAME", "run inside this reservation"),
     "nodes": ("HOSTLIST", "run on these nodes only, as in gpu[01-04]"),
-    "workdir": ("DIR", "a folder that the nodes can read and write (default: the current one)"),
-    "expect": ("FILE", "fail where the cluster differs from this site.toml (see `atf expect`)"),
-    "queue_wait": ("SECONDS", f"how long to wait for busy nodes (default: {Site.queue_wait:g})"),
-    "query_rate": ("N", f"the most status queries in a second (default: {Site.query_rate:g})"),
+    "job_option": ("OPT...", "give every job this option, as in --wckey=gpu"),
+    "workdir": ("DIR", "a folder that the nodes share (default: this one)"),
+    "queue_wait": ("SECONDS", "how long to wait for busy nodes"),
+    "query_rate": ("N", "the most status queries in a second"),
+    "expect": ("FILE", "fail where the cluster differs from this site.toml"),
+    "every_node": ("", "also check each GPU of each selected node"),
+    "free_gpus": ("", "check just the GPUs that are free now; delay nobody"),
+    "real_gpus": ("", "insist on real cards; a sandbox takes this machine's"),
+    "accept_defect": ("ID...", "known defects that fail nothing: ids, all or none"),
+    "report": ("DIR", "write report.html, report.json and junit.xml here"),
+    "note": ("TEXT", "put this in the report, such as a ticket's number"),
+    "earlier": ("DIR...", "earlier reports, to tell when each GPU was last right"),
+    "max_age": ("AGE", "fail if that is longer ago than this, as in 7d or 36h"),
+    "metrics": ("FILE", "write metrics for node_exporter's textfile collector"),
+    "detailed_status": ("", "exit with 3, not 1, where nothing is known to be wrong"),
 }
+_MARKERS = (
+    "atf: uses a Slurm cluster (set by itself)",
+    "atf_needs(...): what a test needs of the cluster; write it as atf.needs(...)",
+    "atf_every_node: runs exactly if --atf-every-node is given",
+    "atf_expect: runs exactly if --atf-expect is given",
+    "atf_reads_only: submits no job, so it also runs with --atf-free-gpus",
+    "atf_real_gpus: needs real GPUs, not a sandbox's stand-ins",
+    "smoke: the quick acceptance of any GPU site",
+)
 
 
-@dataclass(frozen=True)
-class Options:
-    cluster: str
-    site: Site
-    every_node: bool
-    accepted_defects: frozenset[str]
-
-
-_OPTIONS = pytest.StashKey[Options]()
+def flag(name: str) -> str:
+    return f"--atf-{name.replace('_', '-')}"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("atf", "Slurm acceptance tests")
-    for name, (metavar, text) in _SETTINGS.items():
-        group.addoption(f"--atf-{name.replace('_', '-')}", metavar=metavar, help=text)
-        parser.addini(f"atf_{name}", text)
-    text = "also check each GPU of each selected node"
-    group.addoption("--atf-every-node", action="store_true", help=text)
-    parser.addini("atf_every_node", text, type="bool", default=False)
-    text = "check each GPU that is free now, and wait for none (implies --atf-every-node)"
-    group.addoption("--atf-free-gpus", action="store_true", help=text)
-    parser.addini("atf_free_gpus", text, type="bool", default=False)
-    text = "give every job this option, as in --atf-job-option=--wckey=gpu (repeatable)"
-    group.addoption("--atf-job-option", metavar="OPTION", action="append", default=[], help=text)
-    parser.addini("atf_job_option", text, type="linelist")
-    text = "let this known defect of Slurm pass as an expected failure (repeatable)"
-    group.addoption("--atf-accept-defect", metavar="ID", action="append", default=[], help=text)
-    parser.addini("atf_accept_defect", text, type="args")
+    for name, (takes, text) in OPTIONS.items():
+        if not takes:
+            group.addoption(flag(name), action="store_true", default=None, help=text)
+            parser.addini(f"atf_{name}", text, type="bool", default=False)
+        else:
+            many = takes.endswith("...")
+            action = "append" if many else "store"
+            group.addoption(flag(name), metavar=takes.rstrip("."), action=action, help=text)
+            parser.addini(f"atf_{name}", text, "linelist" if many else None)
+    group.addoption("--atf-command", action="store_true", help=argparse.SUPPRESS)  # `atf test`
 
 
-def options_of(config: pytest.Config) -> Options:
-    if _OPTIONS not in config.stash:
-        try:
-            config.stash[_OPTIONS] = _read(config)
-        except BadInput as error:
-            raise pytest.UsageError(str(error)) from None
-    return config.stash[_OPTIONS]
+def pytest_configure(config: pytest.Config) -> None:
+    for marker in _MARKERS:
+        config.addinivalue_line("markers", marker)
 
 
-def _read(config: pytest.Config) -> Options:
-    def setting(name: str) -> str | None:
-        return str(config.getoption(f"atf_{name}") or config.getini(f"atf_{name}")).strip() or None
+def setting(config: pytest.Config, name: str) -> Any:
+    """As typed, or else from the ini file. A repeatable one adds up. What is not set is false."""
+    typed, stored = config.getoption(f"atf_{name}"), config.getini(f"atf_{name}")
+    if isinstance(stored, list):
+        return [*stored, *(typed or ())]
+    return (typed or stored).strip() if isinstance(stored, str) else typed or stored
 
-    def number(name: str, default: float) -> float:
-        try:
-            return float(setting(name) or default)
-        except ValueError:
-            option = f"--atf-{name.replace('_', '-')}"
-            raise BadInput(f"{option} takes a plain number, not {setting(name)!r}") from None
 
-    def path(name: str) -> Path | None:
-        """A path in an ini file counts from that file, and a typed one from where it was typed."""
-        ini = None if config.getoption(f"atf_{name}") else config.inipath
-        base = ini.parent if ini else config.invocation_params.dir
-        return base / Path(text).expanduser() if (text := setting(name)) else None
+def paths(config: pytest.Config, name: str) -> list[Path]:
+    """A path in an ini file counts from that file, and a typed one from where it was typed."""
+    here, typed = config.invocation_params.dir, config.getoption(f"atf_{name}")
+    if typed == "" and name != "workdir":  # as from an unset variable
+        raise pytest.UsageError(
+            f"{flag(name)} needs a {'file' if 'FILE' in OPTIONS[name] else 'folder'}"
+        )
+    beside_ini = config.inipath.parent if config.inipath and config.inipath.is_file() else here
+    texts = given if isinstance(given := setting(config, name), list) else [given]
+    return [
+        (here if typed and text in typed else beside_ini) / Path(text).expanduser()
+        for text in texts
+        if text
+    ]
 
-    if config.getoption("atf_expect") == "":  # as from an unset variable
-        raise BadInput("--atf-expect needs a file")
-    kind = setting("cluster") or "auto"
-    if kind not in _KINDS:
-        raise BadInput(f"--atf-cluster is one of {', '.join(_KINDS)}, not {kind!r}")
-    hostlist.expand(setting("nodes") or "")
-    job_options = [*config.getini("atf_job_option"), *config.getoption("atf_job_option")]
-    site = Site(
-        partition=setting("partition"),
-        account=setting("account"),
-        qos=setting("qos"),
-        reservation=setting("reservation"),
-        nodes=setting("nodes"),
-        workdir=path("workdir") or config.invocation_params.dir,
-        queue_wait=number("queue_wait", Site.queue_wait),
-        query_rate=number("query_rate", Site.query_rate),
-        job_options={k: v for text in job_options for k, v in parse_options(text).items()},
-        expect=expectations.read(file) if (file := path("expect")) else None,
-        free_gpus=bool(config.getoption("atf_free_gpus") or config.getini("atf_free_gpus")),
-    )
-    listed = [*config.getoption("atf_accept_defect"), *config.getini("atf_accept_defect")]
-    accepted = (defects.find(each).id for ids in listed for each in ids.split(",") if each)
-    every_node = config.getoption("atf_every_node") or config.getini("atf_every_node")
-    return Options(kind, site, bool(every_node or site.free_gpus), frozenset(accepted))
+
+def path(config: pytest.Config, name: str) -> Path | None:
+    return next(iter(paths(config, name)), None)

@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from atf.cluster.kind import Kind
+
 
 class Outcome(str, enum.Enum):
     RIGHT = "right"
@@ -22,12 +24,6 @@ class Verdict(str, enum.Enum):
     FAILED = "failed"
     INCOMPLETE = "incomplete"
     NOTHING_CHECKED = "nothing was checked"
-
-
-class Kind(str, enum.Enum):
-    ATTACHED = "attached"
-    SANDBOX = "sandbox"
-    TWIN = "twin"
 
 
 class Mark(str, enum.Enum):

@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import PurePosixPath
 
-from atf.report.model import Check, Kind, Mark, Node, Outcome, Report, Shape, Verdict, tally
+from atf.cluster.kind import Kind
+from atf.report.model import Check, Mark, Node, Outcome, Report, Shape, Verdict, tally
 from atf.slurm import hostlist
 
 

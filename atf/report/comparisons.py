@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from atf.plugin.checks import is_of_suite
 from atf.report.text import one_line
+from atf.suite import is_in_suite
 
 _HEADLINE = "seen == expected"
 _MOST_DIFFERENCES = 8
@@ -45,7 +45,7 @@ def pytest_assertrepr_compare(
     config: pytest.Config, op: str, left: object, right: object
 ) -> list[str] | None:
     item = config.stash.get(_RUNNING, None)
-    if op != "==" or item is None or not is_of_suite(item) or left == right:
+    if op != "==" or item is None or not is_in_suite(item.path) or left == right:
         return None
     expected, seen = (_show(side) for side in (right, left))
     differences = list(_differences(left, right, ""))[:_MOST_DIFFERENCES]

@@ -12,11 +12,10 @@ import pytest
 
 from atf.cluster import attached
 from atf.errors import AtfError
-from atf.plugin.fixtures import NODES
-from atf.plugin.like import site_folder
-from atf.plugin.options import options_of
-from atf.plugin.outcomes import outcome_of
-from atf.plugin.session import clusters_of
+from atf.plugin.clusters import clusters_of
+from atf.plugin.options import path
+from atf.plugin.run import run_of
+from atf.plugin.trial import trial_of
 from atf.slurm import hostlist
 from atf.slurm.commands import is_unreachable
 
@@ -29,14 +28,14 @@ _NODE_LIST = re.compile(r"(?:[\w.-]|\[[0-9,-]{1,200}\])+")
 class _Findings:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._failures: list[pytest.TestReport] = []
-        self._used_a_cluster = self._passed_any = False
 
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if outcome_of(report):
-            self._used_a_cluster = True
-            self._passed_any |= report.passed
-            self._failures += [report] * report.failed
+    @cached_property
+    def _checks(self) -> list[pytest.TestReport]:
+        return [report for report in run_of(self._config).reports if hasattr(report, "atf_check")]
+
+    @property
+    def _failures(self) -> list[pytest.TestReport]:
+        return [report for report in self._checks if report.failed]
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_terminal_summary(
@@ -52,14 +51,16 @@ class _Findings:
 
     @cached_property
     def bearing(self) -> list[Finding]:
-        has_failed = self._failures or (self._used_a_cluster and not self._passed_any)
+        has_failed = self._failures or (
+            self._checks and not any(each.passed for each in self._checks)
+        )
         if not (has_failed and (diagnosis := self._diagnose())):
             return []
         from atf.doctor import exposure
 
         # A test that runs into a known defect says so itself.
         findings = [each for each in diagnosis.findings if not each.id.startswith(exposure.PREFIX)]
-        if site_folder(self._config):
+        if path(self._config, "like"):
             return findings
         suspects = self._suspects()
         # A run that found no node to test on may have been robbed of it by any error.
@@ -77,10 +78,10 @@ class _Findings:
 
         clusters = clusters_of(self._config)
         with contextlib.suppress(AtfError):
-            if folder := site_folder(self._config):
+            if folder := path(self._config, "like"):
                 return diagnose.of_files(folder, clusters.version)
             if clusters.is_attached:
-                slurm = attached.connect(options_of(self._config).site.query_rate)
+                slurm = attached.connect(clusters.site.query_rate)
                 if any(is_unreachable(report.longreprtext) for report in self._failures[-1:]):
                     return diagnose.of_local_files(slurm.environment)
                 return diagnose.of_cluster(slurm)
@@ -113,9 +114,9 @@ def pytest_runtest_makereport(
     item: pytest.Item,
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
-    if NODES in item.stash:
+    if nodes := trial_of(item).nodes:
         # A plain attribute, since it must travel from xdist's workers.
-        vars(report)["atf_chosen_nodes"] = [node.name for node in item.stash[NODES]]
+        vars(report)["atf_chosen_nodes"] = [node.name for node in nodes]
     return report
 
 

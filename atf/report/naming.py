@@ -5,29 +5,25 @@ from __future__ import annotations
 import inspect
 import os
 import shlex
-from pathlib import Path
 
 import pytest
 
+from atf.plugin.options import OPTIONS, flag, setting
 from atf.report.model import Check
 from atf.report.text import Censor
+from atf.suite import is_in_suite, suite_folder
 
-_PACKAGE = Path(__file__).parents[1]
-# A wheel holds the suite inside the package, and a checkout beside it.
-_SUITES = (_PACKAGE / "testsuite", _PACKAGE.parent / "testsuite")
-
-
-def is_of_suite(item: pytest.Item) -> bool:
-    return any(map(item.path.is_relative_to, _SUITES))
+_ABOUT_THE_REPORT = ("report", "note", "earlier", "max_age", "metrics", "detailed_status")
 
 
 def check_of(item: pytest.Item) -> Check:
     """The check, not run yet. pytest's own id depends on where its root folder happens to be."""
     config = item.config
-    bases = [suite.parent for suite in _SUITES if item.path.is_relative_to(suite)]
-    bases += [config.rootpath, config.invocation_params.dir]
-    base = next(filter(item.path.is_relative_to, bases), None)
-    module = item.path.relative_to(base) if base else item.path
+    path = item.path.resolve() if is_in_suite(item.path) else item.path
+    bases = [suite_folder().parent] * is_in_suite(path)
+    bases += [config.rootpath] * (not config.getoption("atf_command"))
+    base = next(filter(path.is_relative_to, [*bases, config.invocation_params.dir]), None)
+    module = path.relative_to(base) if base else path
     function = getattr(item, "function", None)
     promise = " ".join((inspect.getdoc(function) or "").split()) if function else ""
     name = item.nodeid.partition("::")[2]
@@ -39,14 +35,13 @@ def check_of(item: pytest.Item) -> Check:
 def typed_options(config: pytest.Config) -> list[str]:
     """The `--atf-*` options that chose the cluster, as shell words."""
     options = []
-    for name, value in vars(config.option).items():
-        if name.startswith("atf_") and name != "atf_report" and value:
-            option = f"--{name.replace('_', '-')}"
+    for name in OPTIONS:
+        if name not in _ABOUT_THE_REPORT and (value := setting(config, name)):
             values = value if isinstance(value, list) else [value]
-            options += [option if each is True else f"{option}={each}" for each in values]
+            options += [flag(name) if each is True else f"{flag(name)}={each}" for each in values]
     return [shlex.quote(option) for option in options]
 
 
 def rerun_command(item: pytest.Item) -> str:
-    program = "atf test" if is_of_suite(item) else "pytest"
+    program = "atf test" if is_in_suite(item.path) else "pytest"
     return " ".join([program, shlex.quote(check_of(item).id), *typed_options(item.config)])

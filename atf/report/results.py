@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Generator
 from typing import Any
 
 import pytest
 
-from atf.plugin.checks import check_of
+from atf.plugin.run import Run
 from atf.report import stored, words
 from atf.report.model import Check, Mark, Outcome, Shape
-from atf.report.text import Censor
 
 # Of a test's set-up, body and clean-up, the one that is last here decides.
 _GRAVITY = (
@@ -24,38 +21,24 @@ _GRAVITY = (
 )
 
 
+def _not_collected(report: pytest.CollectReport) -> str:
+    last_line = report.longreprtext.strip().rpartition("\n")[2].removeprefix("E ").strip()
+    return f"{report.nodeid or 'tests'} could not be collected: {last_line}"
+
+
 class Results:
-    def __init__(self, config: pytest.Config) -> None:
+    def __init__(self, run: Run, plan: list[Any]) -> None:
         self.checks: dict[str, Check] = {}
-        self._is_worker = hasattr(config, "workerinput")
-        self._unsent_plan: list[Any] = []
+        self._run = run
         self._ids: dict[str, str] = {}
         self._shapes: dict[str, Shape] = {}
         self._marks: dict[tuple[str | None, str, int], Mark] = {}
-        self._problems: list[str] = []
         self._other_failures: set[str] = set()
-        self._interruption: str | None = None
+        self._expect(plan)
+        for report in run.reports:
+            self._take(report)
 
-    def pytest_collection_finish(self, session: pytest.Session) -> None:
-        if items := [item for item in session.items if item.get_closest_marker("atf")]:
-            censor = Censor(os.environ)
-            plan = [[item.nodeid, stored.to_data(check_of(item), censor)] for item in items]
-            if self._is_worker:
-                self._unsent_plan = plan
-            else:
-                self._expect(plan)
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        report = yield
-        # Only workers collect, and reports are all that arrives from one that later dies.
-        if self._unsent_plan:
-            vars(report)["atf_plan"], self._unsent_plan = self._unsent_plan, []
-        return report
-
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if self._is_worker:
-            return
+    def _take(self, report: pytest.TestReport) -> None:
         self._expect(getattr(report, "atf_plan", []))
         if data := getattr(report, "atf_shape", None):
             self._add_shape(stored.from_data(Shape, data))
@@ -71,23 +54,6 @@ class Results:
         elif report.failed:
             self._other_failures.add(report.nodeid)
 
-    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        if report.failed:
-            last_line = report.longreprtext.strip().rpartition("\n")[2].removeprefix("E ").strip()
-            self._problems.append(f"{report.nodeid or 'tests'} could not be collected: {last_line}")
-
-    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
-        self._interruption = str(excinfo.value)
-
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_testnodedown(self, error: object) -> None:
-        if error:
-            self._problems.append("a parallel worker ended before its time")
-
-    @property
-    def was_interrupted(self) -> bool:
-        return self._interruption is not None
-
     def shapes(self) -> list[Shape]:
         """In the order of the checks, whichever worker was first."""
         order = {check.shape: None for check in self.checks.values()} | dict.fromkeys(self._shapes)
@@ -99,10 +65,11 @@ class Results:
         return shapes
 
     def problems(self, session: pytest.Session) -> list[str]:
-        problems = list(dict.fromkeys(self._problems))
+        problems = list(dict.fromkeys(map(_not_collected, self._run.collection_errors)))
+        problems += ["a parallel worker ended before its time"] * self._run.lost_a_worker
         outcomes = {check.outcome for check in self.checks.values()}
-        stop = session.shouldfail or session.shouldstop or self._interruption
-        if self._interruption == "":
+        stop = session.shouldfail or session.shouldstop or self._run.interruption
+        if self._run.interruption == "":
             problems.append("it was interrupted")
         elif Outcome.NOT_RUN in outcomes or (stop and not outcomes):
             problems.append(f"it stopped early{f': {stop}' if stop else ''}")

@@ -8,21 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from atf.functions import context
 from atf.jobs.gate import GPU_VARIABLES
-from atf.plugin import grid
-from atf.plugin.checks import rerun_command
-from atf.plugin.comparisons import comparison_of
-from atf.plugin.fixtures import CLUSTER, NODES
-from atf.report import model
+from atf.plugin.trial import trial_of
+from atf.report import grid, model
+from atf.report.comparisons import comparison_of
+from atf.report.naming import rerun_command
 from atf.rules.history import Hold
 from atf.rules.holds import Violation
-
-
-def module_of(item: pytest.Item) -> context.Module | None:
-    """The function API's state, while the test runs."""
-    module: context.Module | None = (getattr(item, "funcargs", None) or {}).get("_atf_module")
-    return module
 
 
 def gather(
@@ -40,11 +32,11 @@ def gather(
     for (node, gpu), mark in sorted(marks.items()):
         if mark is model.Mark.WRONG:
             evidence.wrong_gpus.setdefault(node, []).append(gpu)
-    if module := module_of(item):
-        evidence.commands += module.commands
-    if cluster := item.stash.get(CLUSTER, None):
+    trial = trial_of(item)
+    evidence.commands += trial.commands
+    if cluster := trial.cluster:
         holds = cluster.history.holds
-        nodes = [*item.stash.get(NODES, []), *(hold.node for hold in holds)]
+        nodes = [*trial.nodes, *(hold.node for hold in holds)]
         evidence.nodes = list(dict.fromkeys([*map(str, nodes), *evidence.wrong_gpus]))
         evidence.commands += cluster.history.commands
         evidence.holds = _timeline(holds, violations, now)

@@ -8,31 +8,37 @@ from collections.abc import Generator
 import pytest
 
 from atf.errors import BadInput
-from atf.plugin.report import finished, folder_of, gives_a_verdict, unfinished
-from atf.plugin.results import Results
-from atf.report import terminal, words
+from atf.plugin.options import path
+from atf.plugin.run import is_worker, run_of
+from atf.report import stored, terminal, words
+from atf.report.making import finished, unfinished
 from atf.report.model import Report, Verdict
+from atf.report.recording import plan_of
+from atf.report.results import Results
 from atf.report.text import one_line
+
+_LISTINGS = ("help", "markers", "showfixtures", "show_fixtures_per_test", "cacheshow")
+_DRY_RUNS = ("collectonly", "setuponly", "setupplan")
 
 
 class _Verdict:
-    def __init__(self, config: pytest.Config, results: Results) -> None:
-        self._results = results
+    def __init__(self, config: pytest.Config) -> None:
         self._started = datetime.datetime.now(datetime.timezone.utc)
-        self._folder = folder_of(config)
+        self._folder = path(config, "report")
         self._report: Report | None = None
         self._whereabouts: str | None = None
         if self._folder:
             # However this run ends, an earlier one's report must not be taken for its own.
             self._write(unfinished(config, self._started))
 
-    # The innermost wrapper: after the clusters are closed, and before the terminal's summary.
+    # After the clusters are closed, and before the terminal's summary.
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
         yield
-        if not (self._results.checks or self._folder):
+        results = Results(run_of(session.config), plan_of(session))
+        if not (results.checks or self._folder):
             return
-        self._report = report = finished(session, self._results, self._started)
+        self._report = report = finished(session, results, self._started)
         try:
             self._write(report)
         except BadInput as error:
@@ -66,9 +72,13 @@ class _Verdict:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
-    config.pluginmanager.register(results := Results(config))
-    if gives_a_verdict(config):
-        try:
-            config.pluginmanager.register(_Verdict(config, results))
-        except BadInput as error:
-            raise pytest.UsageError(f"--atf-report: {error}") from None
+    if is_worker(config) or any(config.getoption(name, None) for name in _LISTINGS):
+        return
+    folder = path(config, "report")
+    try:
+        if not any(config.getoption(name, None) for name in _DRY_RUNS):
+            config.pluginmanager.register(_Verdict(config))
+        elif folder and (folder / stored.FILE_NAME).exists():
+            _Verdict(config)  # which marks the report there as not this run's
+    except BadInput as error:
+        raise pytest.UsageError(f"--atf-report: {error}") from None

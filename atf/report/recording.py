@@ -15,18 +15,19 @@ import pytest
 from atf.cluster.provider import Provider
 from atf.defects import KnownDefect
 from atf.errors import AtfError, CannotRun, CouldNotCheck, NotApplicable
-from atf.plugin import evidence, grid
-from atf.plugin.checks import check_of
-from atf.plugin.fixtures import CLUSTER
-from atf.plugin.options import options_of
-from atf.plugin.session import clusters_of
-from atf.report import stored
+from atf.plugin.collect import is_check
+from atf.plugin.options import setting
+from atf.plugin.run import is_worker
+from atf.plugin.trial import trial_of
+from atf.report import evidence, grid, stored
 from atf.report.model import Check, Evidence, Outcome
+from atf.report.naming import check_of
 from atf.report.text import Censor, plain
 from atf.rules.holds import judge
 from atf.slurm import queries
 
 _LONGEST_MESSAGE = 50_000
+_UNSENT_PLAN = pytest.StashKey[list[list[object]]]()
 _DESCRIBED = pytest.StashKey[set[str]]()
 
 
@@ -36,45 +37,52 @@ def outcome_of(report: pytest.TestReport) -> Outcome | None:
     return Outcome(check["outcome"]) if check else None
 
 
-@pytest.hookimpl(wrapper=True)
+def plan_of(session: pytest.Session) -> list[list[object]]:
+    """The checks that are to run, each after pytest's id for it."""
+    censor, checks = Censor(os.environ), filter(is_check, session.items)
+    return [[item.nodeid, stored.to_data(check_of(item), censor)] for item in checks]
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    if is_worker(session.config):
+        session.config.stash[_UNSENT_PLAN] = plan_of(session)
+
+
+# The outermost, so that it sees what the core has made of the report.
+@pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     now = time.monotonic()
     report = yield
     error = call.excinfo.value if call.excinfo else None
-    is_ours = item.get_closest_marker("atf") or CLUSTER in item.stash
-    if isinstance(error, NotApplicable):
-        is_ours, report.outcome = True, "skipped"
-        report.longrepr = (str(item.path), (item.location[1] or 0) + 1, f"Skipped: {error}")
-    if isinstance(error, NotApplicable | CouldNotCheck) and hasattr(report, "wasxfail"):
-        del report.wasxfail  # a check that was not made has not failed as expected
-        report.outcome = "skipped" if isinstance(error, NotApplicable) else "failed"
+    # Only workers collect, and reports are all that arrives from one that later dies.
+    if plan := item.config.stash.get(_UNSENT_PLAN, None):
+        vars(report)["atf_plan"], item.config.stash[_UNSENT_PLAN] = plan, []
+    trial = trial_of(item)
+    is_ours = is_check(item) or trial.provider or isinstance(error, NotApplicable)
     if not is_ours or (report.passed and call.when != "call"):
         return report
 
     check = check_of(item)
     if isinstance(error, KnownDefect):
         check.defect = error.defect.id
-        if _is_expected(item, error):
-            report.outcome = "skipped"
-            report.wasxfail = f"known Slurm defect {error.defect.id}: {error.defect.description}"
     check.outcome, check.message = _outcome(report, error), _message(report, error)
     check.seconds = round(report.duration, 3)
     if check.outcome is Outcome.COULD_NOT_CHECK and isinstance(error, AtfError):
         report.longrepr = f"Could not check: {plain(str(error))}"
-    if isinstance(error, CannotRun):
-        item.session.shouldfail = f"atf cannot go on: {plain(str(error).splitlines()[0])}"
 
-    cluster = item.stash.get(CLUSTER, None)
+    cluster = trial.cluster
     holds = cluster.history.holds if cluster and call.when != "teardown" else []
     violations = judge(holds) if report.failed else []
-    marks = grid.marks_of(item, check.outcome, holds, violations)
+    marks = grid.marks_of(
+        cluster.history.observed.is_right if cluster else {}, check.outcome, holds, violations
+    )
     if report.failed:
         check.evidence = evidence.gather(item, error, violations, marks, now)
         _add_sections(report, check, check.evidence)
     censor = Censor(os.environ)
-    if call.when != "teardown" and (provider := _provider(item)):
+    if call.when != "teardown" and (provider := trial.provider):
         check.shape = grid.shape_id(provider)
         vars(report)["atf_marks"] = [[*place, mark.value] for place, mark in marks.items()]
         if not isinstance(error, CannotRun):
@@ -84,22 +92,10 @@ def pytest_runtest_makereport(
     return report
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, None, None]:
-    if module := evidence.module_of(item):
-        module.commands.clear()
-    return (yield)
-
-
 def pytest_report_teststatus(report: pytest.TestReport) -> tuple[str, str, str] | None:
     if outcome_of(report) is Outcome.COULD_NOT_CHECK:
         return ("failed" if report.when == "call" else "error"), "?", "COULD NOT CHECK"
     return None
-
-
-def _is_expected(item: pytest.Item, error: KnownDefect) -> bool:
-    accepted = error.defect.id in options_of(item.config).accepted_defects
-    return accepted or not clusters_of(item.config).is_attached
 
 
 def _outcome(report: pytest.TestReport, error: BaseException | None) -> Outcome:
@@ -109,7 +105,11 @@ def _outcome(report: pytest.TestReport, error: BaseException | None) -> Outcome:
         return Outcome.KNOWN_DEFECT if hasattr(report, "wasxfail") else Outcome.NOT_APPLICABLE
     timed_out = isinstance(error, pytest.fail.Exception) and str(error).startswith("Timeout")
     is_verdict = error is None or isinstance(error, AssertionError | pytest.fail.Exception)
-    return Outcome.WRONG if is_verdict and not timed_out else Outcome.COULD_NOT_CHECK
+    return (
+        Outcome.WRONG
+        if is_verdict and not (timed_out or isinstance(error, CouldNotCheck))
+        else Outcome.COULD_NOT_CHECK
+    )
 
 
 def _message(report: pytest.TestReport, error: BaseException | None) -> str:
@@ -124,20 +124,13 @@ def _message(report: pytest.TestReport, error: BaseException | None) -> str:
     return text if len(text) <= _LONGEST_MESSAGE else f"{text[:_LONGEST_MESSAGE]}..."
 
 
-def _provider(item: pytest.Item) -> Provider | None:
-    if CLUSTER in item.stash:
-        return item.stash[CLUSTER].provider
-    module = evidence.module_of(item)
-    return module.provider if module and module.is_running else None
-
-
 def _describe_cluster(
     item: pytest.Item, provider: Provider, report: pytest.TestReport, censor: Censor
 ) -> None:
     """Once for each shape. For a written report also after a failure, which may drain a node."""
     described, shape_id = item.config.stash.setdefault(_DESCRIBED, set()), grid.shape_id(provider)
     newer = {}
-    if report.failed and item.config.getoption("atf_report"):
+    if report.failed and setting(item.config, "report"):
         with contextlib.suppress(AtfError):
             newer = queries.nodes(provider.slurm)
     if newer or shape_id not in described:

@@ -6,8 +6,6 @@ import contextlib
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 
-import pytest
-
 from atf.cluster.node import Node
 from atf.cluster.provider import Provider
 from atf.errors import Wrong
@@ -21,9 +19,6 @@ from atf.slurm.records import NodeRecord
 
 Marks = dict[tuple[str, int], Mark]
 """By the node's name and the GPU's index."""
-
-OWN_MARKS = pytest.StashKey[Marks]()
-"""On an item: set by a test that has judged each GPU by itself, in place of a guess from holds."""
 
 # Only these are recorded: the rest of a site's configuration is its own affair.
 _SETTINGS = (
@@ -70,13 +65,16 @@ def _describe_node(node: Node, record: NodeRecord) -> model.Node:
 
 
 def marks_of(
-    item: pytest.Item, outcome: Outcome, holds: Sequence[Hold], violations: Sequence[Violation]
+    is_right: Mapping[tuple[str, int], bool],
+    outcome: Outcome,
+    holds: Sequence[Hold],
+    violations: Sequence[Violation],
 ) -> Marks:
     """A GPU is right only if a task saw it. One that a failure may be about is never right."""
     if outcome is Outcome.RIGHT:
         seen = ((hold.node.name, gpu) for hold in holds for gpu in _seen(hold.views))
         return dict.fromkeys(seen, Mark.RIGHT)
-    own = item.stash.get(OWN_MARKS, {})
+    own = {place: Mark.RIGHT if right else Mark.WRONG for place, right in is_right.items()}
     named_nodes = {node for (node, _), mark in own.items() if mark is Mark.WRONG}
     blamed = {
         place for each in violations for place in _blamed(each) if place[0] not in named_nodes

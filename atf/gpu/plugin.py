@@ -11,8 +11,11 @@ from atf.cluster.provider import Provider
 from atf.cluster.shape import Shape
 from atf.errors import CouldNotCheck, NotApplicable
 from atf.gpu.errors import DeviceFailed, NoGpu, require_extra
-from atf.plugin.fixtures import CLUSTER, WENT_WELL, needs, needs_of
-from atf.plugin.session import Clusters, clusters_of
+from atf.plugin.clusters import Clusters, clusters_of
+from atf.plugin.fixtures import needs
+from atf.plugin.options import setting
+from atf.plugin.run import is_worker
+from atf.plugin.trial import needs_of, trial_of
 
 _MARKER = "atf_real_gpus"
 
@@ -38,17 +41,14 @@ class _Loan:
         sandbox, self.sandbox, self._shapes = self.sandbox, None, {}
         with self._undo:
             if sandbox:
-                self._clusters.discard(sandbox)
+                self._clusters.sandboxes.discard(sandbox)
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
-    text = "insist on the hardware tests; in a sandbox, run them on this machine's GPUs"
-    parser.getgroup("atf").addoption("--atf-real-gpus", action="store_true", help=text)
-    parser.addini("atf_real_gpus", text, type="bool", default=False)
-
-
-def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", f"{_MARKER}: needs real GPUs, not a sandbox's stand-ins")
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    """Only marked tests get the real devices. All others keep their stand-ins."""
+    for item in items:
+        if isinstance(item, pytest.Function) and item.get_closest_marker(_MARKER):
+            item.fixturenames = list(dict.fromkeys(["_atf_real_gpus", *item.fixturenames]))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -71,11 +71,10 @@ def _atf_loan(request: pytest.FixtureRequest) -> Iterator[_Loan]:
     loan.give_back()
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def _atf_real_gpus(request: pytest.FixtureRequest) -> Iterator[None]:
-    """Only marked tests get the real devices. All others keep their stand-ins."""
     item = request.node
-    if not item.get_closest_marker(_MARKER) or not _needs_own_gpus(request.config):
+    if not _needs_own_gpus(request.config):
         yield
         return
     loan: _Loan = request.getfixturevalue("_atf_loan")
@@ -83,10 +82,9 @@ def _atf_real_gpus(request: pytest.FixtureRequest) -> Iterator[None]:
     shape = loan.shape("mps" if wanted.mps else "shard" if wanted.shard else None)
     item.add_marker(needs(shape=shape), append=False)
     yield
-    if CLUSTER in item.stash:
-        loan.sandbox = item.stash[CLUSTER].provider
+    loan.sandbox = trial_of(item).provider or loan.sandbox
     # The next turn may be another worker's, and a failure may have left the daemon in any state.
-    if hasattr(request.config, "workerinput") or not item.stash.get(WENT_WELL, False):
+    if is_worker(request.config) or not trial_of(item).went_well:
         loan.give_back()
 
 
@@ -107,4 +105,4 @@ def _needs_own_gpus(config: pytest.Config) -> bool:
 
 
 def _insists(config: pytest.Config) -> bool:
-    return bool(config.getoption("atf_real_gpus") or config.getini("atf_real_gpus"))
+    return bool(setting(config, "real_gpus"))

@@ -1,0 +1,71 @@
+"""The function API under pytest: which modules use it, and when their state begins and ends."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import re
+import sys
+from collections.abc import Generator
+from pathlib import Path
+from types import FunctionType, ModuleType
+
+import pytest
+
+from atf.functions import context
+from atf.plugin.trial import trial_of
+
+# A module that uses one of these is a check of a cluster, and runs in a folder of its own.
+_TELLING = re.compile(
+    r"module_tmp_path|require_(config|nodes|slurm|tty|auto|version)\w*|run_(command|job)\w*"
+    r"|submit_job_sbatch"
+)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.add_cleanup(context.end_module)
+
+
+def pytest_itemcollected(item: pytest.Item) -> None:
+    if _uses_function_api(item):
+        item.add_marker("atf")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    module = context.begin_test(trial_of(item))
+    if _uses_function_api(item) and not item.get_closest_marker("skip"):
+        _ = module.tmp_path
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(
+    item: pytest.Item, nextitem: pytest.Item | None
+) -> Generator[None, None, None]:
+    try:
+        return (yield)
+    finally:
+        if nextitem is None or nextitem.path != item.path:
+            context.end_module()
+
+
+def _uses_function_api(item: pytest.Item) -> bool:
+    return isinstance(item, pytest.Function) and _names_it(item.module, item.path)
+
+
+@functools.cache
+def _names_it(module: ModuleType, path: Path) -> bool:
+    # Only by identity and exact type: asking anything of a lazy object would run its code.
+    packages = {name for name, value in vars(module).items() if value is sys.modules["atf"]}
+    functions = {
+        name: value.__name__
+        for name, value in vars(module).items()
+        if type(value) is FunctionType and str(value.__module__).startswith("atf.functions")
+    }
+    used = set()
+    for node in ast.walk(ast.parse(path.read_bytes())) if packages or functions else ():
+        if isinstance(node, ast.Name) and node.id in functions:
+            used.add(functions[node.id])
+        elif isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in packages:
+            used.add(node.attr)
+    return any(map(_TELLING.fullmatch, used))

@@ -1,0 +1,178 @@
+"""The clusters of one run, and their kind: the attached one, or sandboxes reused by shape."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Generator
+from functools import cached_property
+
+import pytest
+
+from atf.cluster import attached
+from atf.cluster.kind import Kind
+from atf.cluster.needs import Needs
+from atf.cluster.provider import Provider
+from atf.cluster.shape import Shape
+from atf.cluster.site import Site
+from atf.conf import expectations
+from atf.errors import AtfError, BadInput, CannotRun
+from atf.plugin.options import flag, path, setting
+from atf.sandbox import programs
+from atf.sandbox.pool import Pool
+from atf.slurm import hostlist
+from atf.slurm.options import parse_options
+from atf.slurm.version import Version
+
+_CHOICES = ("auto", "sandbox", "attach")
+_PROGRESS_SECONDS = 5
+
+
+class Clusters:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._choice = setting(config, "cluster") or "auto"
+        if self._choice not in _CHOICES:
+            raise BadInput(f"--atf-cluster is one of {', '.join(_CHOICES)}, not {self._choice!r}")
+        self.site = _read_site(config)
+        self.sandboxes = Pool(self.site)
+        self.twin: Shape | None = None
+        """The one shape for all tests, set by the plugin that reads --atf-like."""
+        self.left_out: list[str] = []
+        """What the twin lacks of its site."""
+        self._attached: Provider | None = None
+        self._cleanup = contextlib.ExitStack()
+        self._last_progress = 0.0
+
+    @cached_property
+    def kind(self) -> Kind:
+        if setting(self._config, "like"):
+            return Kind.TWIN
+        attaches = attached.is_configured() if self._choice == "auto" else self._choice == "attach"
+        return Kind.ATTACHED if attaches else Kind.SANDBOX
+
+    @property
+    def is_attached(self) -> bool:
+        return self.kind is Kind.ATTACHED
+
+    @property
+    def builds_shapes(self) -> bool:
+        """Whether a sandbox is built as a test asks. If not, the cluster is what it is."""
+        return self.kind is Kind.SANDBOX
+
+    @property
+    def version(self) -> Version:
+        return (self.given_cluster().inventory if self.is_attached else programs.provide()).version
+
+    def describe(self) -> str:
+        """The kind of cluster and its version, without starting, asking or fetching anything."""
+        kind = f"atf cluster: {'attach' if self.is_attached else 'sandbox'}"
+        try:
+            if self.is_attached:
+                return f"{kind}, Slurm {attached.client_version()}"
+            found = programs.find()
+        except AtfError as error:
+            return f"{kind} ({error})"
+        return f"{kind}, Slurm {found.version if found else 'to be fetched'}"
+
+    def prepare(self) -> None:
+        """Fetches Slurm now if a sandbox will need it, where its progress can be seen."""
+        if self._config.option.help or self._config.option.collectonly or self.is_attached:
+            return
+        site = self.site
+        names_a_site = site.options() or site.nodes or site.expect or site.free_gpus
+        if names_a_site and self._choice == "auto" and self.builds_shapes:
+            # A sandbox's pass would be taken for that cluster's.
+            raise pytest.UsageError(
+                "the --atf-* options speak of a cluster in service, but Slurm is not configured "
+                "here. Run where it is, or give --atf-cluster=sandbox."
+            )
+        with self._uncaptured():
+            try:
+                programs.provide()
+            except AtfError as error:
+                raise pytest.UsageError(str(error)) from None
+
+    def given_cluster(self) -> Provider:
+        return self.provide(Needs(gpus=0))
+
+    def provide(self, needs: Needs) -> Provider:
+        if self.is_attached:
+            return self._attached or self._attach()
+        self.sandboxes.plainest = self.twin or self.sandboxes.plainest
+        return self.sandboxes.provide(self.twin or needs.sandbox_shape())
+
+    def close(self) -> None:
+        with self._cleanup:
+            self.sandboxes.close()
+
+    def _attach(self) -> Provider:
+        provider = attached.Attached(self.site)
+        provider.progress = self._show_progress
+        try:
+            self._attached = self._cleanup.enter_context(provider)
+        except AtfError as error:
+            raise CannotRun(str(error)) from None
+        return provider
+
+    def _show_progress(self, text: str) -> None:
+        if time.monotonic() - self._last_progress >= _PROGRESS_SECONDS:
+            self._last_progress = time.monotonic()
+            with self._uncaptured():
+                os.write(2, f"\natf: {text}\n".encode())
+
+    def _uncaptured(self) -> contextlib.AbstractContextManager[None]:
+        capture = self._config.pluginmanager.get_plugin("capturemanager")
+        return capture.global_and_fixture_disabled() if capture else contextlib.nullcontext()
+
+
+def _read_site(config: pytest.Config) -> Site:
+    def number(name: str) -> float:
+        try:
+            return float(setting(config, name) or getattr(Site, name))
+        except ValueError:
+            text = setting(config, name)
+            raise BadInput(f"{flag(name)} takes a plain number, not {text!r}") from None
+
+    hostlist.expand(setting(config, "nodes"))
+    names = ("partition", "account", "qos", "reservation", "nodes")
+    job_options = map(parse_options, setting(config, "job_option"))
+    return Site(
+        **{name: setting(config, name) or None for name in names},
+        workdir=path(config, "workdir") or config.invocation_params.dir,
+        queue_wait=number("queue_wait"),
+        query_rate=number("query_rate"),
+        job_options={name: value for each in job_options for name, value in each.items()},
+        expect=expectations.read(file) if (file := path(config, "expect")) else None,
+        free_gpus=setting(config, "free_gpus"),
+    )
+
+
+_CLUSTERS = pytest.StashKey[Clusters]()
+
+
+def clusters_of(config: pytest.Config) -> Clusters:
+    if _CLUSTERS not in config.stash:
+        try:
+            config.stash[_CLUSTERS] = Clusters(config)
+        except BadInput as error:
+            raise pytest.UsageError(str(error)) from None
+        config.add_cleanup(config.stash[_CLUSTERS].close)
+    return config.stash[_CLUSTERS]
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    clusters_of(config)
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_sessionfinish(session: pytest.Session) -> Generator[None, None, None]:
+    try:
+        return (yield)
+    finally:
+        try:
+            clusters_of(session.config).close()
+        except AtfError as error:
+            os.write(2, f"\natf: jobs may be left; `atf clean` removes them: {error}\n".encode())
+            session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED

@@ -1,0 +1,89 @@
+"""What atf's errors mean to pytest: a skip, an expected failure, or the end of the run."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Generator
+
+import pytest
+
+from atf import defects
+from atf.errors import BadInput, CannotRun, CouldNotCheck, NotApplicable
+from atf.plugin.clusters import clusters_of
+from atf.plugin.collect import is_check
+from atf.plugin.options import setting
+from atf.plugin.trial import trial_of
+from atf.sandbox.pool import require_as_built
+from atf.sandbox.provider import Sandbox
+
+_ACCEPTED = pytest.StashKey[set[str]]()
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    words = " ".join(setting(config, "accept_defect")).replace(",", " ").split()
+    config.stash[_ACCEPTED] = set(words)
+    try:
+        for word in set(words) - {"all", "none"}:
+            defects.find(word)
+    except BadInput as error:
+        raise pytest.UsageError(f"--atf-accept-defect: {error}; or give all or none") from None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
+    __tracebackhide__ = True
+    if sys.flags.optimize and is_check(item):
+        raise CannotRun("Python skips assertions under -O or PYTHONOPTIMIZE; run without it")
+    try:
+        return (yield)
+    except (NotApplicable, pytest.skip.Exception):
+        _require_as_built(item)
+        raise
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    __tracebackhide__ = True
+    trial, error = trial_of(item), None
+    try:
+        yield
+    except (NotApplicable, pytest.skip.Exception):
+        _require_as_built(item)
+        raise
+    except AssertionError as raised:
+        if not trial.cluster:
+            raise
+        error = raised
+    if trial.cluster:
+        trial.judge(trial.cluster, error)
+
+
+def _require_as_built(item: pytest.Item) -> None:
+    sandbox = trial_of(item).provider
+    if isinstance(sandbox, Sandbox) and clusters_of(item.config).builds_shapes:
+        require_as_built(sandbox)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    error = call.excinfo.value if call.excinfo else None
+    if isinstance(error, NotApplicable | CouldNotCheck):
+        vars(report).pop("wasxfail", None)  # a check that was not made has not failed as expected
+        report.outcome = "failed"
+    if isinstance(error, NotApplicable):
+        report.outcome = "skipped"
+        report.longrepr = (str(item.path), (item.location[1] or 0) + 1, f"Skipped: {error}")
+    elif isinstance(error, defects.KnownDefect) and _is_accepted(item, error.defect):
+        report.outcome = "skipped"
+        report.wasxfail = f"known Slurm defect {error.defect.id}: {error.defect.description}"
+    elif isinstance(error, CannotRun):
+        item.session.shouldfail = "atf cannot go on"
+    return report
+
+
+def _is_accepted(item: pytest.Item, defect: defects.Defect) -> bool:
+    accepted, clusters = item.config.stash[_ACCEPTED], clusters_of(item.config)
+    return not clusters.is_attached or bool({"all", defect.id} & accepted)

@@ -1,0 +1,105 @@
+"""Wakes the plugin once a run uses atf, and keeps what it must know then. PYTEST_DONT_REWRITE
+
+xdist's controller collects nothing, so it may learn of atf only from a worker's report.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from dataclasses import dataclass, field
+from typing import Any
+
+import pytest
+
+from atf.plugin.options import OPTIONS, setting
+
+# The report comes first, so that a bad option leaves no earlier run's verdict in its folder.
+_PLUGINS = (
+    "atf.report.plugin",
+    "atf.plugin.clusters",
+    "atf.plugin.collect",
+    "atf.plugin.outcome",
+    "atf.plugin.workers",
+    "atf.report.recording",
+    "atf.report.comparisons",
+    "atf.doctor.plugin",
+    "atf.doctor.twin_plugin",
+    "atf.functions.plugin",
+    "atf.gpu.plugin",
+)
+
+
+@dataclass(eq=False)
+class Run:
+    config: pytest.Config
+    is_awake: bool = False
+    reports: list[pytest.TestReport] = field(default_factory=list)
+    """Those that failed, and those on which a plugin has put an attribute `atf_...`."""
+    collection_errors: list[pytest.CollectReport] = field(default_factory=list)
+    interruption: str | None = None
+    """Empty for Ctrl-C."""
+    workers: list[Any] = field(default_factory=list)
+    lost_a_worker: bool = False
+
+    def wake(self) -> None:
+        if not self.is_awake:
+            self.is_awake = True
+            for name in _PLUGINS:
+                self.config.pluginmanager.register(importlib.import_module(name), name)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_pycollect_makeitem(self, obj: object) -> None:
+        if obj is sys.modules["atf"] or "atf.errors" in sys.modules:
+            self.wake()
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        names = (*getattr(item, "fixturenames", ()), *(mark.name for mark in item.iter_markers()))
+        if any(name in ("atf", "_atf_cluster") or name.startswith("atf_") for name in names):
+            self.wake()
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if is_ours := any(name.startswith("atf_") for name in vars(report)):
+            self.wake()
+        if is_ours or report.failed:
+            self.reports.append(report)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        self.collection_errors += [report] * report.failed
+
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        self.interruption = str(excinfo.value)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodeready(self, node: object) -> None:
+        self.workers.append(node)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, error: object) -> None:
+        self.lost_a_worker |= bool(error)
+
+
+_RUN = pytest.StashKey[Run]()
+RUNNING: list[Run] = []
+"""For code that is given no pytest object. The last is the innermost."""
+
+
+def run_of(config: pytest.Config) -> Run:
+    if _RUN not in config.stash:
+        config.stash[_RUN] = run = Run(config)
+        config.pluginmanager.register(run)
+        RUNNING.append(run)
+        config.add_cleanup(lambda: RUNNING.remove(run))
+    return config.stash[_RUN]
+
+
+def is_worker(config: pytest.Config) -> bool:
+    return hasattr(config, "workerinput")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config: pytest.Config) -> None:
+    run = run_of(config)
+    is_given = (setting(config, n) or config.getoption(f"atf_{n}") == "" for n in OPTIONS)
+    if config.getoption("atf_command") or any(is_given):
+        run.wake()

@@ -1,0 +1,112 @@
+"""One test's use of a cluster: choosing its nodes, and judging it once."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass, field
+
+import pytest
+
+from atf import defects
+from atf.cluster.needs import Needs
+from atf.cluster.node import Node
+from atf.cluster.provider import Provider
+from atf.errors import AtfError, CouldNotCheck, NotApplicable, Wrong
+from atf.jobs.cluster import Cluster
+from atf.jobs.selection import choose_nodes, try_a_job
+from atf.plugin.clusters import clusters_of
+from atf.rules.holds import Violation, judge
+
+
+def needs_of(item: pytest.Item) -> Needs:
+    return Needs.combine(marker.kwargs for marker in item.iter_markers("atf_needs"))
+
+
+@dataclass
+class Trial:
+    item: pytest.Item
+    provider: Provider | None = None
+    """The function API sets it to its module's, which the fixtures then use too."""
+    commands: list[str] = field(default_factory=list)
+    """Those that the function API ran."""
+    cluster: Cluster | None = None
+    nodes: list[Node] = field(default_factory=list)
+    violations: list[Violation] = field(default_factory=list)
+    went_well: bool = False
+    _unseen_defects: list[defects.Defect] = field(default_factory=list)
+
+    def begin(self, *, wants_nodes: bool) -> None:
+        clusters, wanted = clusters_of(self.item.config), needs_of(self.item)
+        if wanted.sandbox and not clusters.builds_shapes:
+            raise NotApplicable(f"needs a sandbox of its own, for {wanted.sandbox}")
+        wanted.require_version(clusters.version)
+        self.provider = self.provider or clusters.provide(wanted)
+        self.cluster = Cluster(self.provider)
+        if wants_nodes or self.item.get_closest_marker("atf_needs"):
+            self.nodes = choose_nodes(self.provider, wanted)
+        if clusters.is_attached and not self.item.get_closest_marker("atf_reads_only"):
+            try_a_job(self.provider, next(iter(self.nodes), None))
+
+    def end(self) -> None:
+        if self.cluster:
+            self.cluster._roster.abandon()
+            if not self.went_well:
+                clusters_of(self.item.config).sandboxes.discard(self.cluster.provider)
+
+    def known_defect(self, defect_id: str, *, shows: bool) -> None:
+        __tracebackhide__ = True
+        clusters, defect = clusters_of(self.item.config), defects.find(defect_id)
+        if shows and defect.affects(clusters.version):
+            raise defects.KnownDefect(defect)
+        # Only the test's own sandbox is sure to be exposed. A site may differ, or be patched.
+        if defect.is_certain_on(clusters.version) and clusters.builds_shapes:
+            self._unseen_defects.append(defect)
+
+    def judge(self, cluster: Cluster, error: AssertionError | None) -> None:
+        """Raises the outcome of a test whose body has passed, or has failed with `error`."""
+        __tracebackhide__ = True
+        if error is None or isinstance(error, defects.KnownDefect):
+            try:
+                cluster._roster.finish()
+            except AssertionError as leak:
+                error = leak
+        self.violations = judge(cluster.history.holds)
+        if isinstance(error, defects.KnownDefect):
+            raise error
+        if error:
+            if excuse := self._excuse(cluster, error):
+                raise CouldNotCheck(f"{excuse}, so this proves nothing: {error}") from error
+            raise error
+        if self.violations:
+            raise Wrong("\n".join(dict.fromkeys(map(str, self.violations))))
+        for defect in self._unseen_defects:
+            raise Wrong(
+                f"Slurm {cluster.version} is listed with the known defect {defect.id}, but does "
+                "not show it. If this release fixes it, record that in atf/defects/."
+            )
+        self.went_well = True
+
+    def _excuse(self, cluster: Cluster, error: AssertionError) -> str | None:
+        """What, other than Slurm's handling of GPUs, may have made the test fail."""
+        if isinstance(error, CouldNotCheck):
+            return None
+        if isinstance(error.__context__, CouldNotCheck):  # as in pytest.raises(match=...)
+            return str(error.__context__)
+        with contextlib.suppress(AtfError):
+            if disturbance := cluster._roster.disturbance():
+                return disturbance
+            relies_on_idle_nodes = needs_of(self.item).wants_idle_nodes and not self.violations
+            if relies_on_idle_nodes and clusters_of(self.item.config).is_attached:
+                nodes = [node.name for node in self.nodes]
+                if visitors := cluster._roster.visitors(nodes, lately=True):
+                    return (
+                        f"job {visitors[0]}, which is not this test's, came to {', '.join(nodes)}"
+                    )
+        return None
+
+
+_TRIAL = pytest.StashKey[Trial]()
+
+
+def trial_of(item: pytest.Item) -> Trial:
+    return item.stash.setdefault(_TRIAL, Trial(item))
