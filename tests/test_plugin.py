@@ -128,8 +128,9 @@ def test_known_defect_is_a_strict_expected_failure_in_a_sandbox(tmp_path):
 
 def test_known_defect_fails_on_an_attached_cluster_unless_accepted(tmp_path):
     accept = "--atf-accept-defect=share-exceeds-gpu"
+    none = "--atf-accept-defect=none"
     with Sandbox() as sandbox:
-        _, plain = run(tmp_path, DEFECT, *ATTACH, "-v", env=sandbox.environment)
+        _, plain = run(tmp_path, DEFECT, *ATTACH, "-v", none, env=sandbox.environment)
         _, accepted = run(tmp_path, DEFECT, *ATTACH, "-v", accept, env=sandbox.environment)
 
     assert outcomes(plain) == ["FAILED", "PASSED", "FAILED"]

@@ -58,7 +58,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
             many = takes.endswith("...")
             action = "append" if many else "store"
             group.addoption(flag(name), metavar=takes.rstrip("."), action=action, help=text)
-            parser.addini(f"atf_{name}", text, "linelist" if many else None)
+            ini_type: Any = "linelist" if many else "string"
+            parser.addini(f"atf_{name}", text, ini_type)
     group.addoption("--atf-command", action="store_true", help=argparse.SUPPRESS)  # `atf test`
 
 

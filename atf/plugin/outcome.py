@@ -76,14 +76,21 @@ def pytest_runtest_makereport(
     if isinstance(error, NotApplicable):
         report.outcome = "skipped"
         report.longrepr = (str(item.path), (item.location[1] or 0) + 1, f"Skipped: {error}")
-    elif isinstance(error, defects.KnownDefect) and _is_accepted(item, error.defect):
+    elif isinstance(error, defects.KnownDefect) and not unaccepted(item, error):
         report.outcome = "skipped"
-        report.wasxfail = f"known Slurm defect {error.defect.id}: {error.defect.description}"
+        report.wasxfail = "; ".join(
+            f"known Slurm defect {d.id}: {d.description}" for d in error.defects
+        )
     elif isinstance(error, CannotRun):
         item.session.shouldfail = "atf cannot go on"
     return report
 
 
-def _is_accepted(item: pytest.Item, defect: defects.Defect) -> bool:
-    accepted, clusters = item.config.stash[_ACCEPTED], clusters_of(item.config)
-    return not clusters.is_attached or bool({"all", defect.id} & accepted)
+def unaccepted(item: pytest.Item, error: defects.KnownDefect) -> list[defects.Defect]:
+    """Those that fail the test: on somebody's cluster, the harmful ones that nobody has named."""
+    named, trial = item.config.stash[_ACCEPTED], trial_of(item)
+    if not clusters_of(item.config).is_attached or ("all" in named and "none" not in named):
+        return []
+    nodes = trial.nodes or [*clusters_of(item.config).given_cluster().inventory.nodes.values()]
+    others = (defect for defect in error.defects if defect.id not in named)
+    return [defect for defect in others if "none" in named or defects.is_harmful(defect, nodes)]

@@ -15,7 +15,8 @@ from atf.errors import AtfError, CouldNotCheck, NotApplicable, Wrong
 from atf.jobs.cluster import Cluster
 from atf.jobs.selection import choose_nodes, try_a_job
 from atf.plugin.clusters import clusters_of
-from atf.rules.holds import Violation, judge
+from atf.rules.holds import judge
+from atf.rules.violation import Violation
 
 
 def needs_of(item: pytest.Item) -> Needs:
@@ -72,7 +73,15 @@ class Trial:
                 error = leak
         self.violations = judge(cluster.history.holds)
         if isinstance(error, defects.KnownDefect):
-            raise error
+            holds = cluster.history.holds
+            self.violations = defects.unexcused(error.defects, self.violations, holds)
+            if not self.violations:
+                # Some defects leave the controller's counts wrong.
+                records = cluster.provider.look_at(hold.node.name for hold in holds).values()
+                self.went_well = not any(each.gres_in_use or each.trouble for each in records)
+                self.went_well &= not needs_of(self.item).sandbox
+                raise error
+            error = None
         if error:
             if excuse := self._excuse(cluster, error):
                 raise CouldNotCheck(f"{excuse}, so this proves nothing: {error}") from error

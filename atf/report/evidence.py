@@ -14,7 +14,7 @@ from atf.report import grid, model
 from atf.report.comparisons import comparison_of
 from atf.report.naming import rerun_command
 from atf.rules.history import Hold
-from atf.rules.holds import Violation
+from atf.rules.violation import Violation
 
 
 def gather(

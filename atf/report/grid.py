@@ -11,9 +11,10 @@ from atf.cluster.provider import Provider
 from atf.errors import Wrong
 from atf.report import model
 from atf.report.model import Mark, Outcome
+from atf.rules.held import shares, whole_gpus
 from atf.rules.history import Hold
-from atf.rules.holds import Violation, shares, whole_gpus
 from atf.rules.view import View
+from atf.rules.violation import Violation
 from atf.sandbox.provider import Sandbox
 from atf.slurm.records import NodeRecord
 
@@ -110,7 +111,7 @@ def parts_of(hold: Hold) -> dict[int, tuple[str, float | None]]:
 def _blamed(violation: Violation) -> set[tuple[str, int]]:
     places = []
     for hold in violation.holds:
-        named = [view for view in hold.views if hold.job and str(view) in violation.text]
+        named = [view for view in hold.views if hold.job and view is violation.view]
         gpus = (_seen(named) & gpus_of(hold)) or gpus_of(hold)
         places.append({(hold.node.name, gpu) for gpu in gpus})
     # Rivals are at odds over what they have in common.

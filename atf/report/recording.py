@@ -23,7 +23,6 @@ from atf.report import evidence, grid, stored
 from atf.report.model import Check, Evidence, Outcome
 from atf.report.naming import check_of
 from atf.report.text import Censor, plain
-from atf.rules.holds import judge
 from atf.slurm import queries
 
 _LONGEST_MESSAGE = 50_000
@@ -74,7 +73,7 @@ def pytest_runtest_makereport(
 
     cluster = trial.cluster
     holds = cluster.history.holds if cluster and call.when != "teardown" else []
-    violations = judge(holds) if report.failed else []
+    violations = trial.violations if report.failed and holds else []
     marks = grid.marks_of(
         cluster.history.observed.is_right if cluster else {}, check.outcome, holds, violations
     )
