@@ -1,27 +1,59 @@
 """What the accounting database records of GPUs, MPS shares and shards, and its limits on them.
 
-These tests only read the database. Those of limits run on the throwaway cluster of
-`docker/run --profile accounting` alone, for which docker/make-accounts creates the limits.
+These tests only read the database. Those of limits run only where `accounts` has filled it: in a
+sandbox, and on the throwaway cluster of `docker/run --profile accounting`.
 """
 
 import pytest
 
-from atf import needs
+from atf import NodeShape, Shape, needs
 from atf.cluster.polling import ticks
+from atf.cluster.shape import SLURMDBD
 from atf.errors import CouldNotCheck
 from atf.slurm.records import FINAL_STATES
 
 KINDS = "gpu", "mps", "shard"
 
 
+def accounts(shares):
+    """Command lines for sacctmgr, which set the limits that the tests look for."""
+    limits = f"gres/gpu=2,gres/{shares}=12"
+    return (
+        f"add qos atf-total GrpTRES={limits}",
+        f"add qos atf-per-user MaxTRESPerUser={limits}",
+        f"add qos atf-per-job MaxTRESPerJob={limits}",
+        "add account unlimited",
+        f"add account atf-total GrpTRES={limits}",
+        f"add account atf-per-job MaxTRESPerJob={limits}",
+        "add user {user} Account=unlimited,atf-total,atf-per-job DefaultAccount=unlimited "
+        "QOS=normal,atf-total,atf-per-user,atf-per-job DefaultQOS=normal",
+    )
+
+
+def sandbox_for(kind, tracking):
+    """Tests share these, since each starts a database."""
+    shares = "shard" if kind == "shard" else "mps"
+    nodes = (NodeShape(gres=f"gpu:4,{shares}:96"),)
+    settings = {"AccountingStorageType": SLURMDBD, "AccountingStorageTRES": "gres/gpu"}
+    if not tracking:
+        return Shape(nodes, settings)
+    settings |= {
+        "AccountingStorageTRES": f"gres/gpu,gres/{shares}",
+        "AccountingStorageEnforce": "associations,limits,qos",
+        "ClusterName": "atf-limits",
+    }
+    return Shape(nodes, settings, accounts=accounts(shares))
+
+
 def needs_database(kind, *, tracking=True):
     def suits(node):
-        has_database = node.has_setting("AccountingStorageType", "accounting_storage/slurmdbd")
+        has_database = node.has_setting("AccountingStorageType", SLURMDBD)
         is_tracked = node.has_setting("AccountingStorageTRES", f"gres/{kind}")
         return has_database and is_tracked == tracking
 
     words = f"an accounting database that {'tracks' if tracking else 'leaves out'} gres/{kind}"
-    return needs(mps=kind == "mps", shard=kind == "shard", having={words: suits})
+    shape = sandbox_for(kind, tracking)
+    return needs(mps=kind == "mps", shard=kind == "shard", having={words: suits}, shape=shape)
 
 
 each_kind = pytest.mark.parametrize(
@@ -29,8 +61,8 @@ each_kind = pytest.mark.parametrize(
 )
 on_our_own_cluster = needs(
     having={
-        "the limits of docker/run --profile accounting": (
-            lambda node: node.has_setting("ClusterName", "atf-docker")
+        "the limits that atf sets on clusters of its own": (
+            lambda node: node.config.get("clustername") in ("atf-limits", "atf-docker")
         )
     }
 )

@@ -11,6 +11,7 @@ from atf.slurm.gres import SHARED, parse_gres, total
 
 MAX_NODES = 256
 MAX_GPUS = 64
+SLURMDBD = "accounting_storage/slurmdbd"
 _ADDRESS_KEYS = ("nodename", "nodehostname", "nodeaddr", "bcastaddr", "port")
 
 
@@ -82,6 +83,9 @@ class Shape:
     the text of a script. `environment` is given to every command, and so to every job. `files`
     maps names to the text of more files beside slurm.conf, with `{dev}` as in `NodeShape`. The text
     for gres.conf follows the nodes' own lines.
+
+    With `AccountingStorageType=accounting_storage/slurmdbd` the sandbox has a database of its own.
+    `accounts` are command lines for sacctmgr that fill it, in which `{user}` is the current user.
     """
 
     nodes: Sequence[NodeShape] = (NodeShape(),)
@@ -90,6 +94,7 @@ class Shape:
     environment: Mapping[str, str] = field(default_factory=dict)
     partitions: Sequence[str] = ("PartitionName=main Nodes=ALL Default=YES",)
     files: Mapping[str, str] = field(default_factory=dict)
+    accounts: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if not 1 <= (count := sum(nodes.count for nodes in self.nodes)) <= MAX_NODES:
@@ -97,6 +102,15 @@ class Shape:
         for name in self.files:
             if not re.fullmatch(r"\w[\w.-]*", name):
                 raise BadInput(f"{name!r} is not the plain name of a file beside slurm.conf")
+        if self.accounts and not self.has_database:
+            raise BadInput(f"accounts need the setting AccountingStorageType={SLURMDBD}")
+
+    @property
+    def has_database(self) -> bool:
+        return any(
+            key.lower() == "accountingstoragetype" and not value.lower().endswith("none") and value
+            for key, value in self.settings.items()
+        )
 
     def named_nodes(self) -> dict[str, NodeShape]:
         each = [nodes for nodes in self.nodes for _ in range(nodes.count)]

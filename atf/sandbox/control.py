@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import shlex
 import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -11,7 +12,7 @@ from pathlib import Path
 from atf.cluster.polling import happens, ticks
 from atf.cluster.shape import Shape
 from atf.errors import BadInput, CouldNotCheck
-from atf.sandbox import files, programs
+from atf.sandbox import database, files, programs
 from atf.sandbox.keeper import Keeper
 from atf.sandbox.network import Network, is_listening
 from atf.sandbox.programs import Prefix, Programs
@@ -19,6 +20,18 @@ from atf.slurm import queries
 from atf.slurm.commands import Slurm
 from atf.slurm.environment import CONNECTION, scrubbed
 from atf.slurm.records import NodeRecord
+
+
+def start_munge(keeper: Keeper, folder: Path, used: Programs, *more: str) -> None:
+    """Starts a munged at `munge.socket` in the folder, and one with the same key for each name."""
+    kinds = {"socket": "socket", "pid-file": "pid", "seed-file": "seed"}
+    argv = [used.paths["munged"], "--foreground", "--force", f"--key-file={folder}/munge.key"]
+    stems = {"munged": "munge", **{name: name for name in more}}
+    for name, stem in stems.items():
+        own = [f"--{option}={folder}/{stem}.{suffix}" for option, suffix in kinds.items()]
+        keeper.start(name, [*argv, *own], used.environment(os.environ))
+    for name, stem in stems.items():
+        keeper.wait_for(name, "start", (folder / f"{stem}.pid").exists)
 
 
 class Control:
@@ -43,18 +56,20 @@ class Control:
         self._nodes = list(shape.named_nodes())
         self._programs = dict.fromkeys(["slurmctld", *self._nodes], first)
         # Most builds refuse a credential that their munged has seen, even for another node.
-        self._munge = {node: f"munge-{node}" for node in self._nodes[1:]}
+        self._munge = {node: f"munged-{at}" for at, node in enumerate(self._nodes[1:], 2)}
         self._inherited = {k: v for k, v in scrubbed(os.environ).items() if k not in CONNECTION}
         self.slurm = Slurm(self._environment("commands", first), on_start=keeper.watch)
 
     def start(self) -> dict[str, NodeRecord]:
         """Starts all daemons for the first time, and returns the nodes as they registered."""
-        names = ["munge", *self._munge.values()]
-        for name in names:
-            self._start_munge(name)
-        for name in names:
-            self._keeper.wait_for(f"{name}d", "start", (self._folder / f"{name}.pid").exists)
+        accounting = database.provide(self._first) if self._shape.has_database else None
+        start_munge(self._keeper, self._folder, self._first, *self._munge.values())
+        if accounting:
+            conf = {**self._inherited, "SLURM_CONF": str(self._folder / "slurm.conf")}
+            accounting.start(self._keeper, self._folder, self._network, conf)
         self._start_controller()
+        if self._shape.accounts:
+            self._make_accounts()
         self._start_nodes(self._nodes)
         return self.wait_until_registered()
 
@@ -114,12 +129,14 @@ class Control:
             self._programs[name] = successor or self._programs[name]
         self._on_change()
 
-    def _start_munge(self, name: str) -> None:
-        kinds = {"socket": "socket", "pid-file": "pid", "seed-file": "seed"}
-        own = [f"--{option}={self._folder}/{name}.{suffix}" for option, suffix in kinds.items()]
-        argv = [self._first.paths["munged"], "--foreground", "--force", *own]
-        key = f"--key-file={self._folder}/munge.key"
-        self._keeper.start(f"{name}d", [*argv, key], self._first.environment(self._inherited))
+    def _make_accounts(self) -> None:
+        self.slurm.query("scontrol", "show", "config")  # by now it has told the database its TRES
+        for line in self._shape.accounts:
+            words = shlex.split(line.replace("{user}", files.user_name()))
+            if not (result := self.slurm.run(["sacctmgr", "--immediate", *words])).ok:
+                raise CouldNotCheck(str(result))
+        # slurmdbd tells a running controller in its own time. A new one asks for everything.
+        self.restart_controller()
 
     def _start_controller(self, *flags: str) -> None:
         self._start("slurmctld", "slurmctld", ["-D", *flags], {})

@@ -1,4 +1,4 @@
-"""Fetches Slurm and MUNGE into a cache folder, without root and without installing a service."""
+"""Fetches a sandbox's programs into a cache folder, without root and without installing them."""
 
 from __future__ import annotations
 
@@ -10,14 +10,41 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 from atf.errors import CouldNotCheck
 
-_PACKAGES = ("slurmd", "slurmctld", "slurm-client", "munge", "patchelf")
 _DEADLINE = 900
 
 
-def cache_folder() -> Path:
+class Bundle(NamedTuple):
+    """Packages that are fetched together, into a folder of their own."""
+
+    name: str
+    suffix: str
+    packages: tuple[str, ...]
+
+
+SLURM = Bundle(
+    "Slurm and MUNGE",
+    "",
+    ("slurmd", "slurmctld", "slurm-client", "slurm-wlm-basic-plugins", "munge", "patchelf"),
+)
+ACCOUNTING = Bundle(
+    "MariaDB and slurmdbd",
+    "-accounting",
+    # slurmd tells the version, which slurmdbd will not without its configuration.
+    (
+        "mariadb-server-core",
+        "slurmdbd",
+        "slurmd",
+        "slurm-wlm-basic-plugins",
+        "slurm-wlm-mysql-plugin",
+    ),
+)
+
+
+def cache_folder(bundle: Bundle = SLURM) -> Path:
     """Where this machine's programs go. Machines of several systems may share one home."""
     try:
         release = platform.freedesktop_os_release()
@@ -25,7 +52,7 @@ def cache_folder() -> Path:
         release = {}
     system = [release.get("ID", "linux"), release.get("VERSION_ID"), platform.machine()]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
-    return cache / "slurm-atf" / "-".join(filter(None, system))
+    return cache / "slurm-atf" / ("-".join(filter(None, system)) + bundle.suffix)
 
 
 def library_folders(root: Path) -> list[Path]:
@@ -34,33 +61,34 @@ def library_folders(root: Path) -> list[Path]:
     return [folder for pattern in patterns for folder in root.glob(pattern)]
 
 
-def fetch() -> Path:
+def fetch(bundle: Bundle = SLURM) -> Path:
     """Fills the cache folder, whole or not at all, and returns it."""
+    if (target := cache_folder(bundle)).is_dir():
+        return target
     if not shutil.which("apt-get"):
         raise CouldNotCheck(
-            "Slurm's programs are missing, and only apt-get can fetch them here. Install Slurm and "
-            "MUNGE (no service need run), or use docker/run. conda-forge's Slurm will not do: it "
+            f"programs are missing, and there is no apt-get to fetch them. Install {bundle.name} "
+            "(no service need run), or use docker/run. conda-forge's Slurm will not do: it "
             "is built without MUNGE, and a sandbox never runs without authentication."
         )
-    target = cache_folder()
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         lock = (target.parent / "lock").open("w")
     except OSError as error:
         raise CouldNotCheck(
-            f"cannot keep Slurm's programs in {target.parent}: {error.strerror}. "
+            f"cannot keep {bundle.name} in {target.parent}: {error.strerror}. "
             "Set XDG_CACHE_HOME to a folder that you can write."
         ) from error
     with lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not target.is_dir():
-            _say(f"Slurm is not installed: fetching it into {target}")
+            _say(f"fetching {bundle.name} into {target}")
             with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-                _from_debian(Path(scratch), target)
+                _from_debian(bundle.packages, Path(scratch), target)
     return target
 
 
-def _from_debian(scratch: Path, target: Path) -> None:
+def _from_debian(wanted: tuple[str, ...], scratch: Path, target: Path) -> None:
     for folder in ("lists/partial", "archives/partial"):
         (scratch / folder).mkdir(parents=True)
     # Read after the machine's own settings: keeps its mirrors, drops hooks that need root.
@@ -80,15 +108,16 @@ def _from_debian(scratch: Path, target: Path) -> None:
         apt += ["-o", setting]
     # A third party's source that fails is no obstacle, as long as Slurm's packages are listed.
     _run([*apt, "update"], scratch, check=False)
-    _run([*apt, "install", "-y", "--download-only", "--no-install-recommends", *_PACKAGES], scratch)
+    _run([*apt, "install", "-y", "--download-only", "--no-install-recommends", *wanted], scratch)
     # What is already installed was left out above, but the folder must be complete.
-    _run([*apt, "download", *_PACKAGES, "slurm-wlm-basic-plugins"], scratch / "archives")
+    _run([*apt, "download", *wanted], scratch / "archives")
     packages = sorted((scratch / "archives").glob("*.deb"))
     _say(f"unpacking {len(packages)} packages")
     for package in packages:
         _run(["dpkg-deb", "--extract", str(package), str(scratch / "root")], scratch)
     _drop_newer_c_library(scratch / "root")
-    _point_daemons_at_their_libraries(scratch / "root")
+    if "patchelf" in wanted:
+        _point_daemons_at_their_libraries(scratch / "root")
     (scratch / "root").rename(target)
 
 
@@ -115,9 +144,11 @@ def _run(argv: list[str], cwd: Path, check: bool = True) -> None:
             argv, cwd=cwd, stdin=subprocess.DEVNULL, stdout=2, timeout=_DEADLINE
         )
     except subprocess.TimeoutExpired:
-        raise CouldNotCheck(f"could not fetch Slurm: {name} hung for {_DEADLINE} s") from None
+        raise CouldNotCheck(
+            f"could not fetch the packages: {name} hung for {_DEADLINE} s"
+        ) from None
     if check and result.returncode:
-        raise CouldNotCheck(f"could not fetch Slurm: {name} failed, for the reason given above")
+        raise CouldNotCheck(f"could not fetch the packages: {name} failed, as it says above")
 
 
 def _say(text: str) -> None:

@@ -9,7 +9,7 @@ import socket
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from atf.cluster.shape import NodeShape, Shape
+from atf.cluster.shape import SLURMDBD, NodeShape, Shape
 from atf.errors import BadInput, CouldNotCheck
 from atf.sandbox.network import Network
 from atf.sandbox.programs import Programs
@@ -50,8 +50,7 @@ def write(folder: Path, shape: Shape, programs: Programs, network: Network) -> N
     nodes = shape.named_nodes()
     for name in ("state", "log", "dev", "spool", *(f"spool/{node}" for node in nodes)):
         (folder / name).mkdir()
-    (folder / "munge.key").touch(0o600)
-    (folder / "munge.key").write_bytes(os.urandom(128))
+    write_key(folder)
     (folder / "plugstack.conf").touch()
     write_cgroup_conf(folder, programs.version)
     gres = (f"NodeName={name} {line}\n" for name in nodes for line in nodes[name].gres_lines())
@@ -62,7 +61,7 @@ def write(folder: Path, shape: Shape, programs: Programs, network: Network) -> N
             raise PrivateSetting(f"a sandbox writes {name} itself, to keep apart from the machine")
         (folder / name).write_text(_with_stand_ins(text, folder / "dev"))
 
-    settings = _settings(shape, _private_settings(folder, programs, network), network)
+    settings = _settings(shape, private_settings(folder, programs, network), network)
     for key, text in shape.scripts.items():
         script = folder / key.lower()
         script.write_text(text if text.startswith("#!") else f"#!/bin/sh\n{text}\n")
@@ -81,6 +80,40 @@ def write(folder: Path, shape: Shape, programs: Programs, network: Network) -> N
     (folder / "slurm.conf").write_text("\n".join([*lines, *partitions, ""]))
 
 
+def write_key(folder: Path) -> None:
+    (folder / "munge.key").touch(0o600)
+    (folder / "munge.key").write_bytes(os.urandom(128))
+
+
+def write_slurmdbd_conf(folder: Path, network: Network, plugin_dir: Path | None) -> None:
+    settings = {
+        "DbdHost": "localhost",
+        "DbdAddr": network.address,
+        "DbdPort": network.database_port,
+        "CommunicationParameters": ",".join([*network.parameters, *network.daemon_parameters]),
+        "SlurmUser": user_name(),
+        "AuthType": "auth/munge",
+        "AuthInfo": f"socket={folder}/munge.socket",
+        "PluginDir": plugin_dir,
+        "PidFile": f"{folder}/spool/slurmdbd.pid",
+        "LogFile": f"{folder}/log/slurmdbd.log",
+        "StorageType": "accounting_storage/mysql",
+        "StorageHost": "localhost",  # which means the socket in MYSQL_UNIX_PORT
+        "StorageUser": "atf-sandbox",
+        "StorageLoc": "atf_sandbox",
+    }
+    (folder / "slurmdbd.conf").touch(0o600)
+    lines = (f"{key}={value}\n" for key, value in settings.items() if value)
+    (folder / "slurmdbd.conf").write_text("".join(lines))
+
+
+def user_name() -> str:
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        raise CouldNotCheck(f"Slurm needs a user name, and user {os.getuid()} has none") from None
+
+
 def write_cgroup_conf(folder: Path, version: Version) -> None:
     _replace(folder / "cgroup.conf", releases.idle_cgroup_conf(version))
 
@@ -96,10 +129,10 @@ def write_variant(folder: Path, reader: str, own: Mapping[str, str]) -> str:
 
 def listening(shape: Shape, network: Network) -> dict[str, str]:
     """What slurmd needs beyond slurm.conf to listen on one address."""
-    if not network.slurmd_parameters:
+    if not network.daemon_parameters:
         return {}
     key = "CommunicationParameters"
-    return {key: ",".join([_settings(shape, {}, network)[key], *network.slurmd_parameters])}
+    return {key: ",".join([_settings(shape, {}, network)[key], *network.daemon_parameters])}
 
 
 def _replace(path: Path, text: str) -> None:
@@ -109,13 +142,19 @@ def _replace(path: Path, text: str) -> None:
     draft.replace(path)
 
 
-def _private_settings(folder: Path, programs: Programs, network: Network) -> dict[str, str]:
+def private_settings(folder: Path, programs: Programs, network: Network) -> dict[str, str]:
     """What keeps the sandbox apart from the machine. No shape may change these."""
-    try:
-        user = pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:
-        raise CouldNotCheck(f"Slurm needs a user name, and user {os.getuid()} has none") from None
+    accounting = {
+        "AccountingStorageType": SLURMDBD,
+        "AccountingStorageHost": network.address,
+        "AccountingStoragePort": str(network.database_port),
+        "AccountingStoragePass": f"{folder}/munge.socket",
+        "AccountingStorageBackupHost": "",
+    }
+    user = user_name()
     return {
+        **(accounting if network.database_port else {}),
+        "AccountingStorageExternalHost": "",
         "SlurmctldHost": f"localhost({network.address})",
         "SlurmctldPort": str(network.controller_port),
         "SlurmUser": user,

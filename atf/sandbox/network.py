@@ -20,32 +20,37 @@ class Network:
     """Whether the controller reaches this host although it is not a node."""
     parameters: list[str]
     """Slurm's `CommunicationParameters`."""
-    slurmd_parameters: list[str]
-    """Those that slurmd can take as well, and srun cannot."""
+    daemon_parameters: list[str]
+    """Those that slurmd and slurmdbd can take as well, and srun cannot."""
     controller_port: int
     node_ports: list[int]
+    database_port: int = 0
+    """That of slurmdbd, if there is one."""
 
 
-def claim(nodes: int, claims: contextlib.ExitStack) -> Network:
+def claim(nodes: int, claims: contextlib.ExitStack, *, database: bool = False) -> Network:
     """Ports for a controller and its nodes, safe from other sandboxes until `claims` closes."""
     controller, *others = (_claim_port(claims) for _ in range(nodes + 1))
     address = own_address()
     parameters: list[str] = []
-    for_slurmd: list[str] = []
+    for_daemons: list[str] = []
     if address:
-        # Slurm then listens on the host name's address alone, and not on every interface.
-        parameters.append("NoCtldInAddrAny")
-        # srun is called back where its call came from, which for Debian's 127.0.1.1 is 127.0.0.1.
-        (parameters if _source_of_calls_to(address) == address else for_slurmd).append(
-            "NoInAddrAny"
-        )
+        # These make Slurm listen on the host name's address alone, and not on every interface.
+        # But srun and slurmctld are called back where their call to slurmd or slurmdbd came from,
+        # which for Debian's 127.0.1.1 is 127.0.0.1.
+        if _source_of_calls_to(address) == address:
+            parameters += ["NoCtldInAddrAny", "NoInAddrAny"]
+        else:
+            parameters += [] if database else ["NoCtldInAddrAny"]
+            for_daemons.append("NoInAddrAny")
     has_network = _has_ipv4_beyond_loopback()
     if not has_network:
         # Slurm then resolves no IPv4 address at all, unless it asks for both families.
         parameters.append("EnableIPv6")
     # 22.05 calls a host that is no node at the wildcard address. That of IPv6 leads nowhere.
     finds_host = bool(address) and has_network
-    return Network(address or "127.0.0.1", finds_host, parameters, for_slurmd, controller, others)
+    ports = controller, others, _claim_port(claims) if database else 0
+    return Network(address or "127.0.0.1", finds_host, parameters, for_daemons, *ports)
 
 
 def is_listening(address: str, port: int) -> bool:

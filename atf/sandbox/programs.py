@@ -6,7 +6,7 @@ import functools
 import os
 import shutil
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -25,7 +25,7 @@ _DAEMON_FOLDERS = ("/usr/local/sbin", "/usr/sbin", "/sbin")
 
 @dataclass(frozen=True)
 class Programs:
-    """One complete installation of Slurm and MUNGE."""
+    """Programs of one installation, by their usual names."""
 
     paths: Mapping[str, Path]
     prefix: Path | None = None
@@ -67,7 +67,8 @@ class Programs:
         environment = dict(base)
         if self.prefix is None:
             return environment
-        _prepend(environment, "PATH", [self.paths[name].parent for name in ("srun", "slurmd")])
+        ours = (name for name in ("srun", "slurmd") if name in self.paths)
+        _prepend(environment, "PATH", [self.paths[name].parent for name in ours])
         _prepend(environment, "LD_LIBRARY_PATH", fetch.library_folders(self.prefix))
         return environment
 
@@ -76,10 +77,10 @@ def find() -> Programs | None:
     """The programs that are at hand without fetching any."""
     if named := os.environ.get(PREFIX_VARIABLE):
         return _complete(Path(named).absolute(), f"{PREFIX_VARIABLE}={named}")
-    search = _usual_folders()
+    search = usual_folders()
     if srun := shutil.which("srun"):  # a build from source keeps its daemons beside its commands
         search.insert(0, str(Path(srun).parent.parent / "sbin"))
-        paths = _locate(search)
+        paths = locate(search)
         if len(paths) == len(_REQUIRED):
             return Programs(paths)
     cached = fetch.cache_folder()
@@ -97,16 +98,16 @@ def at(prefix: Prefix) -> Programs:
     return _complete(Path(prefix).absolute(), os.fspath(prefix))
 
 
-def _usual_folders() -> list[str]:
+def usual_folders() -> list[str]:
     return [*os.get_exec_path(), *_DAEMON_FOLDERS]
 
 
 def _complete(prefix: Path, label: str) -> Programs:
-    paths = _locate([str(prefix / folder) for folder in ("usr/sbin", "usr/bin", "sbin", "bin")])
+    paths = locate([str(prefix / folder) for folder in ("usr/sbin", "usr/bin", "sbin", "bin")])
     if missing := [name for name in _REQUIRED if name not in {*paths, "munged"}]:
         raise CouldNotCheck(f"{label} lacks {', '.join(missing)}")
     if "munged" not in paths:  # MUNGE is a project of its own, and no part of a build of Slurm
-        if not (munged := shutil.which("munged", path=os.pathsep.join(_usual_folders()))):
+        if not (munged := shutil.which("munged", path=os.pathsep.join(usual_folders()))):
             raise CouldNotCheck(f"munged is neither in {label} nor on PATH: install MUNGE")
         paths["munged"] = Path(munged).absolute()
     programs = Programs(paths, prefix)
@@ -115,11 +116,11 @@ def _complete(prefix: Path, label: str) -> Programs:
     return programs
 
 
-def _locate(folders: list[str]) -> dict[str, Path]:
+def locate(folders: list[str], names: Iterable[str] = _REQUIRED) -> dict[str, Path]:
     search = os.pathsep.join(folders)
     found = {
         name: shutil.which(name, path=search) or shutil.which(f"{name}-wlm", path=search)
-        for name in _REQUIRED
+        for name in names
     }
     return {name: Path(path).absolute() for name, path in found.items() if path}
 

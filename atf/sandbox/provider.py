@@ -60,7 +60,9 @@ class Sandbox(Provider):
 
     def _open(self, cleanup: contextlib.ExitStack) -> None:
         used = programs.at(self._prefix) if self._prefix else programs.provide()
-        ports = network.claim(len(self.shape.named_nodes()), cleanup)
+        ports = network.claim(
+            len(self.shape.named_nodes()), cleanup, database=self.shape.has_database
+        )
         self.path = Path(tempfile.mkdtemp(prefix="atf-sandbox-", dir=temporary_folder()))
         self.keeper = Keeper(self.path)
         cleanup.callback(self.keeper.close)

@@ -24,6 +24,7 @@ def test_incomplete_prefix_is_named(tmp_path, monkeypatch, present, words):
 
 def test_machine_without_apt_is_told_what_to_install(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
 
     with pytest.raises(CouldNotCheck, match="Install Slurm and MUNGE"):
         fetch.fetch()
