@@ -9,12 +9,11 @@ from atf import needs
 from atf.cluster.polling import ticks
 from atf.errors import CouldNotCheck, NotApplicable
 from atf.gpu.inside import LOAD_SECONDS, Inside, rates
+from atf.gpu.promises import PAIR
 from atf.gpu.sizes import MIB
 
 pytestmark = pytest.mark.atf_real_gpus
 
-# The hardware hands out multiprocessors in pairs.
-PAIR = 2
 # What a context and the load's three matrices take at the least, and what may stay of a server's.
 LOAD_MEMORY, MEMORY_NOISE = 192 * MIB, 64 * MIB
 
@@ -25,7 +24,7 @@ def gpus(request, node):
 
 
 def start(cluster, node, gres):
-    return Inside(cluster.srun(node=node, ntasks=1, gres=gres).started())
+    return Inside(cluster, cluster.srun(node=node, ntasks=1, gres=gres).started())
 
 
 def mps(node, percent):
@@ -44,7 +43,7 @@ def neighbours(cluster, node, *percents):
     if len({inside.job.allocation.devices for inside in jobs}) > 1:
         raise NotApplicable(f"{node} spreads MPS jobs over its GPUs")
     for inside in jobs:
-        inside.as_mps_client()
+        inside.checked()
     return jobs
 
 
@@ -66,7 +65,7 @@ def require_sight_of(pid, usage):
 
 
 def test_job_computes_on_exactly_its_gpus(cluster, node, gpus):
-    """CUDA shows a job the cards that it was given, by UUID, and each multiplies correctly."""
+    """CUDA shows a job the cards that it was given, by UUID, and each computes rightly."""
     inside = start(cluster, node, gpus)
 
     assert inside.computes_on() == inside.allocated()

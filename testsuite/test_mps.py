@@ -1,10 +1,14 @@
-"""MPS: a GPU is divided into shares, and each job and step is told its part as a percentage."""
+"""MPS: a GPU is divided into shares, and each job and step is told its part as a percentage.
+
+The variables alone would pass without an MPS daemon, so the smoke tests also ask real cards.
+"""
 
 import os
 
 import pytest
 
 from atf import Refused, needs
+from atf.gpu.inspection import Cards
 
 from .share_checks import check_third_step_waits, share_checks
 from .support import EVEN_SHARES, EVERY_GPU_SHARED, NO_STEP, TWO_SHARES, case, due, sandbox_of, seen
@@ -27,6 +31,7 @@ def test_job_of_a_whole_gpu_sees_its_device_at_100_percent(cluster, node, whole)
     assert job.task.node == node
     assert list(job.allocation.shares.values()) == [whole]
     assert seen(job) == due(whole, job, node)
+    Cards(cluster).check(job)
 
 
 @pytest.mark.smoke
@@ -40,9 +45,10 @@ def test_two_node_job_has_the_right_device_and_percentage_on_each(cluster, nodes
     assert {task.node: seen(task) for task in job.tasks} == {
         node: due(whole, job, node) for node in nodes
     }
+    Cards(cluster).check(job)
 
 
-def check_whole_step_then_two_halves(job, node, whole):
+def check_whole_step_then_two_halves(cluster, job, node, whole):
     half = whole // 2
     for overlap in (True, False):
         step = job.step(gres=f"mps:{whole}", cpus=node.threads, overlap=overlap)
@@ -51,6 +57,8 @@ def check_whole_step_then_two_halves(job, node, whole):
 
         steps = [job.step(gres=f"mps:{half}", cpus=node.threads, overlap=overlap) for _ in "ab"]
         assert [seen(step) for step in steps] == [due(half, job, node)] * 2
+        if not overlap:
+            Cards(cluster).check(*steps)
         for step in steps:
             step.release()
 
@@ -62,7 +70,7 @@ def test_steps_under_sbatch_see_their_own_percentage(cluster, node, whole):
     job = cluster.sbatch(gres=f"mps:{whole}", node=node, cpus=2 * node.threads)
 
     assert seen(job) == due(whole, job, node)
-    check_whole_step_then_two_halves(job, node, whole)
+    check_whole_step_then_two_halves(cluster, job, node, whole)
 
 
 @pytest.mark.smoke
@@ -93,7 +101,7 @@ def test_steps_under_salloc_see_their_own_percentage(cluster, node, whole):
     """A step of the whole GPU sees 100; then two of half run at once, and each sees 50."""
     job = cluster.salloc(gres=f"mps:{whole}", node=node, cpus=2 * node.threads)
 
-    check_whole_step_then_two_halves(job, node, whole)
+    check_whole_step_then_two_halves(cluster, job, node, whole)
 
 
 @pytest.mark.smoke
@@ -108,6 +116,7 @@ def test_gpu_job_and_mps_job_run_at_once_on_different_devices(cluster, node, who
     assert (gpu_job.devices, gpu_job.percentage) == (gpu_job.allocation.gpus, None)
     assert seen(mps_job) == due(whole, mps_job, node)
     assert len({*gpu_job.devices, *mps_job.devices}) == 2
+    Cards(cluster).check(gpu_job, mps_job)
 
 
 class TestShares(share_checks("mps")):

@@ -28,24 +28,6 @@ class Device:
     def __str__(self) -> str:
         return f"cuda:{self.ordinal}"
 
-    @property
-    def multiprocessors(self) -> int:
-        """As many as this process may use: under MPS, its share of them."""
-        return self._attribute("MULTIPROCESSOR_COUNT")
-
-    @property
-    def is_mps_client(self) -> bool | None:
-        """None where the driver is too old to say (before CUDA 12.3)."""
-        try:
-            return bool(self._attribute("MPS_ENABLED"))
-        except DeviceFailed:
-            return None
-
-    def _attribute(self, name: str) -> int:
-        attribute = getattr(_api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        handle = _call("cuDeviceGet", self.ordinal, on=self)
-        return int(_call("cuDeviceGetAttribute", attribute, handle, on=self))
-
 
 def visible_devices() -> list[Device]:
     """What CUDA_VISIBLE_DEVICES, the cgroup and any MPS daemon leave to this process."""
@@ -164,8 +146,13 @@ def _api() -> Any:
 
     try:
         (status,) = driver.cuInit(0)
-    except (RuntimeError, OSError):
-        raise NoGpu("no NVIDIA driver: libcuda.so.1 cannot be loaded") from None
+    except (RuntimeError, OSError) as error:
+        if "cuGetProcAddress" in str(error):
+            raise NoGpu(
+                "the NVIDIA driver is for CUDA 11 or older, which this cuda-bindings cannot use: "
+                "install cuda-bindings==12.8.0, or driver 525 or later"
+            ) from None
+        raise NoGpu(f"no NVIDIA driver: libcuda.so.1 cannot be loaded ({error})") from None
     if status.name == "CUDA_ERROR_NO_DEVICE":
         mask = os.environ.get("CUDA_VISIBLE_DEVICES")
         cause = "" if mask is None else f" with CUDA_VISIBLE_DEVICES={mask!r}"

@@ -1,8 +1,9 @@
-"""The hardware as a job finds it: what the tests ask of the probe and of the load."""
+"""What only the hardware tests ask of a job: who uses its cards, its memory cap, and its rate."""
 
 from __future__ import annotations
 
 import json
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,13 +11,18 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from atf.cluster.polling import happens
-from atf.errors import CouldNotCheck, Wrong
-from atf.gpu import probe
-from atf.gpu.errors import DeviceFailed, NoDevice, NoGpu
+from atf.errors import BadInput, CouldNotCheck, NotApplicable
+from atf.gpu import jobload, mps, python_module
+from atf.gpu.asking import answers, finish
+from atf.gpu.errors import DeviceFailed, NoGpu
 from atf.gpu.hold import Status
+from atf.gpu.inspection import Cards, device_files
 from atf.gpu.processes import Process
+from atf.gpu.promises import Grant
+from atf.gpu.sizes import GIB, MIB, parse_size, show_size
 
 if TYPE_CHECKING:
+    from atf.jobs.cluster import Cluster
     from atf.jobs.gate import Command
     from atf.jobs.job import Job
 
@@ -24,17 +30,10 @@ LOAD_SECONDS = 120
 
 _PATIENCE = 60
 _WINDOW_SECONDS = 1.0
-_CANNOT_EXECUTE = (126, 127)
-
-
-@dataclass(frozen=True)
-class Client:
-    """`multiprocessors` is how many the job may use."""
-
-    is_mps_client: bool
-    multiprocessors: int
-    uuid: str
-    pipes: str
+_NO_INSTALLATION = re.compile("No module named|not found|Permission denied|packages are missing")
+_DEFAULT_CAP = (
+    f'echo "get_default_device_pinned_mem_limit ${{CUDA_VISIBLE_DEVICES:-0}}" | {mps.CONTROL}'
+)
 
 
 @dataclass(frozen=True)
@@ -47,63 +46,66 @@ class Usage:
 
 
 class Inside:
-    """Runs things in a job of one task."""
+    """Runs things in a job of one task. Raises NoGpu where no card can be asked."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, cluster: Cluster, job: Job) -> None:
         self.job = job
-        self._client: Client | None = None
+        self._cards = Cards(cluster)
+        self._folder = cluster.provider.workspace.path
+        self._grant: Grant | None = None
+        finish(device_files(job.task))
+        self._require_cards()
 
     def __str__(self) -> str:
         return f"{self.job} on {self.job.task.node}"
 
+    def checked(self) -> Grant:
+        """Raises Wrong unless the job computes on its cards, and within its MPS percentage."""
+        self._grant = self._grant or next(iter(self._cards.check(self.job)), None)
+        self._require_cards()
+        if not (self._grant and self._grant.sight.has_computed):
+            raise NoGpu(f"{self} has no python3")
+        return self._grant
+
     def computes_on(self) -> list[str]:
-        """The UUIDs of the GPUs that CUDA shows, each of which has computed a right product."""
-        return sorted(self._ask("compute"))
+        """The UUIDs of the GPUs that CUDA shows, each of which has computed rightly."""
+        return sorted(self.checked().uuids)
 
     def allocated(self) -> list[str]:
         """The UUIDs of the GPUs that the controller gave the job, found without CUDA."""
         return self._survey()[0]
 
-    def as_mps_client(self) -> Client:
-        """Raises Wrong, and says why, unless the job is a client of an MPS daemon."""
-        client = self._client = self._client or Client(**self._ask("client"))
-        if not client.is_mps_client:
-            raise Wrong(
-                f"{self} is no MPS client: it reaches no daemon in {client.pipes}, so nothing "
-                f"enforces its {self.job.percentage} percent, and it can use "
-                f"{client.multiprocessors} of {self._whole(client)} multiprocessors. "
-                "Slurm does not start nvidia-cuda-mps-control: the Prolog must, "
-                "and jobs need the same CUDA_MPS_PIPE_DIRECTORY as the daemon."
-            )
-        return client
-
-    def multiprocessors(self) -> tuple[int, int]:
+    def multiprocessors(self) -> tuple[int | None, int | None]:
         """How many an MPS job may use, and how many its GPU has."""
-        client = self.as_mps_client()
-        return client.multiprocessors, self._whole(client)
+        (card,) = self.checked().sight.cards
+        return card.multiprocessors, self.checked().whole(card).multiprocessors
 
     def memory_under_cap(self) -> tuple[int, int]:
         """The bytes that the job gets when it tries to pass its cap, and that cap."""
-        report = self._ask("cap")
-        return report["granted"], report["cap"]
+        (uuid,) = self.computes_on()
+        cap = self._cap(uuid)
+        free = next((card["free"] for card in self._ask("usage") if card["uuid"] == uuid), None)
+        if (free or 0) < cap + GIB:
+            raise CouldNotCheck(f"the GPU has too little free to exceed a cap of {show_size(cap)}")
+        return self._ask(f"allocate={cap + 1}"), cap
 
     def usage(self) -> Usage:
         uuids, visible = self._survey()
         cards = [card for card in visible if card["uuid"] in uuids]
-        if len(cards) < len(uuids) or any(card["memory_used"] is None for card in cards):
+        if len(cards) < len(uuids) or any(card["used"] is None for card in cards):
             raise CouldNotCheck(f"NVML does not show {self} the use of {', '.join(uuids)}")
         everybody = [Process(**process) for card in cards for process in card["processes"]]
         of_services = sum(process.memory or 0 for process in everybody if process.is_service)
         return Usage(
             uuids,
             [process for process in everybody if not process.is_service],
-            sum(card["memory_used"] for card in cards) - of_services,
+            sum(card["used"] for card in cards) - of_services,
         )
 
     @contextmanager
     def computing(self) -> Iterator[Running]:
         """Full load until the block ends. It then stops gently, to spare its MPS neighbours."""
-        command = self.job.task.spawn(_hold("--sleep=0"))
+        command = self.job.task.spawn(_load(compute=LOAD_SECONDS, sleep=0))
         load = Running(self, command)
         try:
             yield load
@@ -115,7 +117,7 @@ class Inside:
 
     def leave_running(self) -> Running:
         """An idle holder of the job's GPUs, in the background, which only Slurm will end."""
-        hold = _hold("--compute=0.01", f"--sleep={LOAD_SECONDS}")
+        hold = _load(compute=0.01, sleep=LOAD_SECONDS)
         load = Running(self, self.job.task.spawn(["sh", "-c", '"$@" & wait $!', "sh", *hold]))
         load.status_after(0)
         return load
@@ -126,10 +128,13 @@ class Inside:
         assert node
         gpus = [node.gpus[index] for index in self.job.allocation.devices]
         files = [gpu.file for gpu in gpus if gpu.file]
-        report = self._ask("cards", *files)
-        cards = report["cards"]
+        cards = self._ask("usage")
+        if any(card["is_partitioned"] for card in cards):
+            raise NotApplicable("MIG is on, and the hardware tests know whole cards only")
         if len(files) == len(gpus):
-            uuids = [report["files"][file] or f"no GPU at {file}" for file in files]
+            minors = self.job.task.run(["stat", "-L", "-c", "%T", "--", *files]).stdout.split()
+            by_minor = {f"{card['minor']:x}": card["uuid"] for card in cards}
+            uuids = [by_minor.get(minor, f"no GPU of minor number {minor}") for minor in minors]
         elif len(cards) == len(gpus):  # a cgroup hides all others, or there are none
             uuids = [card["uuid"] for card in cards]
         elif len(cards) == len(node.gpus) and len(node.gpu_types) <= 1:
@@ -141,24 +146,42 @@ class Inside:
             )
         return sorted(uuids), cards
 
-    def _whole(self, client: Client) -> int:
-        return int(self._ask("whole", client.uuid)[client.uuid])
-
-    def _ask(self, verb: str, *arguments: str) -> Any:
-        result = self.job.task.run(probe.command(verb, *arguments))
-        if result.exit_code in _CANNOT_EXECUTE or "No module named" in result.stderr:
-            raise NoGpu(
-                f"{self} cannot run slurm-atf with {sys.executable}: "
-                "install slurm-atf[gpu] in a folder that the nodes share"
-            )
+    def _cap(self, uuid: str) -> int:
+        """From the job's variable, as in `0=1G,1=512M`, or else from the daemon's default."""
+        task = self.job.task
+        entries = task.run(["printenv", mps.CAP]).stdout.split(",")
+        caps = dict(entry.strip().partition("=")[::2] for entry in entries)
+        by_uuid = [name for name in caps if name.startswith("GPU-") and uuid.startswith(name)]
+        names = (*by_uuid, "0", task.env.get("CUDA_VISIBLE_DEVICES"))
+        text = next((caps[name] for name in names if name in caps), None)
+        if not text and (default := task.run(["sh", "-c", _DEFAULT_CAP])).ok:
+            text = default.stdout.strip()
         try:
-            return probe.answer(result.stdout, result.stderr, f"in {self}")
-        except NoDevice as error:  # there is a driver, and Slurm says that there is a GPU
-            raise Wrong(f"{error}, though the job was given one") from None
+            cap = parse_size(text or "0", MIB)
+        except BadInput as error:
+            raise CouldNotCheck(f"the memory cap cannot be read: {error}") from None
+        if not cap:
+            raise NotApplicable(f"MPS jobs have no memory cap, by {mps.CAP} or by the daemon")
+        return cap
+
+    def _require_cards(self) -> None:
+        assert self.job.task.node
+        try:
+            self._cards.require(self.job.task.node)
+        except NotApplicable as error:
+            raise NoGpu(str(error)) from None
+
+    def _ask(self, question: str) -> Any:
+        found = finish(answers(self.job.task, self._folder, question))
+        if "failed" in found:
+            raise DeviceFailed(f"in {self}, {found['failed']}")
+        if "listing" in found:
+            raise NoGpu(f"{self} has no python3")
+        return found[question.partition("=")[0]]
 
 
 class Running:
-    """`atf gpu hold` in a job. All times are its node's."""
+    """The load in a job. All times are its node's."""
 
     def __init__(self, inside: Inside, command: Command) -> None:
         self._inside, self._command = inside, command
@@ -185,9 +208,13 @@ class Running:
 
     def failure(self) -> Exception:
         words = self._command.stderr.strip() or "it fell silent"
-        is_verdict = self._command.has_ended and self._command.wait().exit_code == 1
-        kind = DeviceFailed if is_verdict and words.startswith("Error:") else CouldNotCheck
-        return kind(f"the load in {self._inside} failed: {words}")
+        if _NO_INSTALLATION.search(words):
+            return NoGpu(
+                f"{self._inside} cannot run the load with {sys.executable}: "
+                "install slurm-atf[gpu] in a folder that the nodes share"
+            )
+        kind = DeviceFailed if words.startswith(jobload.FAILED) else CouldNotCheck
+        return kind(f"the load in {self._inside} failed: {words.splitlines()[-1]}")
 
 
 def rates(*loads: Running) -> list[float]:
@@ -206,7 +233,6 @@ def _rate(load: Running, begin: float) -> float:
     return (last.verified - first.verified) / (last.elapsed - first.elapsed)
 
 
-def _hold(*options: str) -> list[str]:
+def _load(compute: float, sleep: float) -> list[str]:
     # With a time limit, so that it is gone in the end even where Slurm fails to end it.
-    limit = f"--duration={LOAD_SECONDS}"
-    return probe.command("hold", "--fraction=0", "--interval=0.2", "--json", limit, *options)
+    return [*python_module(jobload.__name__), *map(str, (compute, sleep, LOAD_SECONDS))]

@@ -25,6 +25,7 @@ from atf.gpu import python_module
 
 CONTROL = "nvidia-cuda-mps-control"
 PIPES = "CUDA_MPS_PIPE_DIRECTORY"
+CAP = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"
 
 _START_SECONDS = 10.0
 _QUIT_SECONDS = 2
@@ -52,11 +53,6 @@ def private_daemon(uuids: Sequence[str]) -> Iterator[Path]:
         if not answer.startswith("/"):
             raise CouldNotCheck(f"the MPS daemon did not start: {answer or 'its keeper died'}")
         yield Path(answer)
-
-
-def pipes_in_use() -> Path:
-    """Where a CUDA program started here would look for its daemon."""
-    return Path(os.environ.get(PIPES) or "/tmp/nvidia-mps")
 
 
 def ask(pipes: Path, command: str) -> str | None:

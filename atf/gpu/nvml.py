@@ -10,11 +10,10 @@ from atf.gpu.errors import DeviceFailed, NoDevice, NoGpu, require_extra
 
 DEVICE_FOLDER = "/dev"
 
-_MPS_CLIENTS = "nvmlDeviceGetMPSComputeRunningProcesses"
 _PROCESS_LISTS = (
     "nvmlDeviceGetComputeRunningProcesses",
     "nvmlDeviceGetGraphicsRunningProcesses",
-    _MPS_CLIENTS,
+    "nvmlDeviceGetMPSComputeRunningProcesses",
 )
 
 
@@ -37,6 +36,11 @@ class Card:
         mode = self._ask("nvmlDeviceGetMigMode")
         return bool(mode and mode[0])
 
+    @property
+    def is_exclusive(self) -> bool:
+        """Whether its compute mode lets in one process at most."""
+        return self._ask("nvmlDeviceGetComputeMode") not in (None, _api().NVML_COMPUTEMODE_DEFAULT)
+
     def utilisation(self) -> int | None:
         """The percentage of time in which any kernel ran; None where the card cannot say."""
         rates = self._ask("nvmlDeviceGetUtilizationRates")
@@ -45,6 +49,7 @@ class Card:
     def memory(self) -> tuple[int, int] | tuple[None, None]:
         """Used and total bytes. What the driver keeps for itself does not count as used."""
         memory = self._ask("nvmlDeviceGetMemoryInfo", _api().nvmlMemory_v2)
+        memory = memory or self._ask("nvmlDeviceGetMemoryInfo")  # before driver 510
         return (None, None) if memory is None else (memory.used, memory.total)
 
     def processes(self) -> dict[int, int | None]:
@@ -52,11 +57,12 @@ class Card:
         return {
             process.pid: process.usedGpuMemory
             for function in _PROCESS_LISTS
-            for process in self._ask(function) or ()
+            for process in self._listed(function) or ()
         }
 
-    def mps_clients(self) -> list[int]:
-        return [process.pid for process in self._ask(_MPS_CLIENTS) or ()]
+    def _listed(self, function: str) -> Any:
+        listed = self._ask(function)
+        return self._ask(f"{function}_v2") if listed is None else listed  # before driver 510
 
     def _ask(self, function: str, *arguments: object) -> Any:
         nvml = _api()

@@ -10,7 +10,7 @@ import pytest
 from atf.cluster.provider import Provider
 from atf.cluster.shape import Shape
 from atf.errors import CouldNotCheck, NotApplicable
-from atf.gpu.errors import DeviceFailed, NoGpu, require_extra
+from atf.gpu.errors import DeviceFailed, NoGpu
 from atf.plugin.clusters import Clusters, clusters_of
 from atf.plugin.fixtures import needs
 from atf.plugin.options import setting
@@ -92,7 +92,6 @@ def _needs_own_gpus(config: pytest.Config) -> bool:
     """Whether a hardware test runs in a sandbox. Raises if it cannot run at all."""
     from atf.gpu import nvml
 
-    require_extra()  # an attached cluster's nodes run this same installation
     if clusters_of(config).is_attached:
         return False
     if not _insists(config):

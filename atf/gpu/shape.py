@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import functools
+import os
 import subprocess
+import sys
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from atf.cluster.shape import NodeShape, Shape
 from atf.errors import CouldNotCheck, NotApplicable
-from atf.gpu import mps, nvml, probe
+from atf.gpu import mps, nvml
+from atf.gpu.asking import PROBE, parse_answers, time_limit
 from atf.gpu.borrow import borrow
+from atf.gpu.errors import DeviceFailed, NoDevice
 from atf.gpu.ledger import Ledger
 from atf.gpu.nvml import Card
 from atf.gpu.sizes import MIB
+from atf.probe.probe import NO_DAEMON
 from atf.slurm.environment import PERCENTAGE
 
 _SHARES = {"mps": 100, "shard": 4}
@@ -47,15 +52,24 @@ def real_shape(sharing: str | None) -> Iterator[Shape]:
             [_node(cards, sharing)],
             scripts={"TaskProlog": "\n".join([*prolog, "fi"])},
             # Other jobs must not find a daemon, least of all the machine's own.
-            environment={"CUDA_DEVICE_ORDER": "PCI_BUS_ID", mps.PIPES: probe.NO_DAEMON},
+            environment={"CUDA_DEVICE_ORDER": "PCI_BUS_ID", mps.PIPES: NO_DAEMON},
         )
 
 
 @functools.cache
 def _visible() -> Collection[str]:
     """Asked of another process, so that this one becomes nobody's MPS client."""
-    done = subprocess.run(probe.command("whole"), capture_output=True, text=True, timeout=60)
-    return set(probe.answer(done.stdout, done.stderr, "on this machine"))
+    argv = ["python3", "-IS", str(PROBE), str(time_limit()), "cards=0"]
+    path = os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])
+    environment = {**os.environ, "PATH": path, mps.PIPES: NO_DAEMON}
+    found = parse_answers(
+        subprocess.run(argv, env=environment, capture_output=True, text=True).stdout
+    )
+    if "cards" not in found:
+        raise DeviceFailed(f"on this machine, {found.get('failed', 'the driver does not answer')}")
+    if not found["cards"]:
+        raise NoDevice("the NVIDIA driver shows no GPU; see CUDA_VISIBLE_DEVICES")
+    return {card["uuid"] for card in found["cards"]}
 
 
 def _node(cards: Sequence[Card], sharing: str | None) -> NodeShape:
@@ -87,5 +101,5 @@ def _join_daemon(pipes: Path, cards: Sequence[Card]) -> list[str]:
     return [
         f"echo export {mps.PIPES}={pipes}",
         f"cap=$(({memory} * {PERCENTAGE} / 100))",
-        f"echo export {probe.CAP}=0=$((cap > {_SMALLEST_CAP} ? cap : {_SMALLEST_CAP}))M",
+        f"echo export {mps.CAP}=0=$((cap > {_SMALLEST_CAP} ? cap : {_SMALLEST_CAP}))M",
     ]

@@ -113,7 +113,7 @@ class _Watched:
     def keep_above(self, threshold: float, sample: Sample) -> None:
         if not self.filler:
             return
-        if sample.claims or self.filler.others(sample.processes):
+        if sample.claims or self.filler.others(sample.processes) or self.card.is_exclusive:
             self.filler.stop()
         elif not self.filler.load and sample.mean is not None and sample.mean < threshold:
             self.filler.start()
@@ -149,14 +149,21 @@ def watch(
 
 
 def _give_fillers(watched: Sequence[_Watched]) -> list[Filler]:
-    """Only cards that CUDA shows to this process are ours to load."""
+    """Only cards that CUDA shows to this process are ours to load.
+
+    On an exclusive card, the work that a filler should yield to would fail before it could be seen.
+    """
     devices = {device.uuid: device for device in driver.visible_devices()}
     for one in watched:
-        if one.card.uuid in devices and one.card.utilisation() is not None:
-            one.filler = Filler(devices[one.card.uuid])
+        card = one.card
+        if card.uuid in devices and card.utilisation() is not None and not card.is_exclusive:
+            one.filler = Filler(devices[card.uuid])
     if fillers := [one.filler for one in watched if one.filler]:
         return fillers
-    raise CouldNotCheck("--keep-above: no GPU is both visible to CUDA and reports its utilisation")
+    raise CouldNotCheck(
+        "--keep-above: no GPU is visible to CUDA, reports its utilisation, and is in the default "
+        "compute mode (in EXCLUSIVE_PROCESS, a filler would lock other work out)"
+    )
 
 
 def _fill_until(moment: float, watched: Sequence[_Watched], stop: Stop) -> None:
@@ -170,6 +177,6 @@ def _fill_until(moment: float, watched: Sequence[_Watched], stop: Stop) -> None:
             if one.filler and one.filler.load:
                 pause = POLL_SECONDS
                 one.filler.load.saturate()
-                if look and one.filler.others(processes_on(one.card)):
+                if look and (one.filler.others(processes_on(one.card)) or one.card.is_exclusive):
                     one.filler.stop()
         stop.sleep_until(min(now + pause, moment))

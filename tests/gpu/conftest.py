@@ -5,10 +5,12 @@ import os
 import subprocess
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
+
+from atf import NodeShape, Sandbox, Shape
 
 FAKE = Path(__file__).parent / "fake"
 ROOT = Path(__file__).parents[2]
@@ -19,14 +21,17 @@ class Machine:
         self.folder = folder
         self.ledger = folder / "ledger"
         self.processes = ExitStack()
-        self._settings = {}
-        self.set(cards=2)
+        self.reset()
         for minor, device in enumerate(("null", "zero", "full")):
             (folder / f"nvidia{minor}").symlink_to(f"/dev/{device}")
 
     @staticmethod
     def uuid(card):
         return f"GPU-{card}{card}abcdef-0000-0000-0000-000000000000"
+
+    def reset(self):
+        self._settings = {}
+        self.set(cards=2)
 
     def set(self, **settings):
         self._settings.update(settings)
@@ -91,15 +96,43 @@ class Machine:
         raise AssertionError(f"it ended: {process.stderr.read()}")
 
 
-@pytest.fixture
-def machine(tmp_path, monkeypatch):
-    machine = Machine(tmp_path)
-    for name in list(os.environ):
-        if name.startswith(("CUDA_", "SLURM_")):
-            monkeypatch.delenv(name)
-    monkeypatch.setenv("FAKE_GPU", str(tmp_path))
-    monkeypatch.setenv("ATF_GPU_LEDGER", str(machine.ledger))
-    monkeypatch.setenv("PYTHONPATH", f"{FAKE}:{ROOT}", prepend=":")
-    monkeypatch.setenv("PATH", f"{FAKE / 'bin'}:{Path(sys.executable).parent}", prepend=":")
-    with machine.processes:
+@contextmanager
+def fake_machine(folder):
+    machine = Machine(folder)
+    with pytest.MonkeyPatch.context() as patch, machine.processes:
+        for name in list(os.environ):
+            if name.startswith(("CUDA_", "SLURM_")):
+                patch.delenv(name)
+        patch.setenv("FAKE_GPU", str(folder))
+        patch.setenv("FAKE_GPU_PYTHON", os.environ.get("FAKE_GPU_PYTHON", sys.executable))
+        patch.setenv("ATF_GPU_LEDGER", str(machine.ledger))
+        patch.setenv("PYTHONPATH", f"{FAKE}:{ROOT}", prepend=":")
+        patch.setenv("PATH", f"{FAKE / 'bin'}:{Path(sys.executable).parent}", prepend=":")
         yield machine
+
+
+@pytest.fixture
+def machine(tmp_path):
+    with fake_machine(tmp_path) as machine:
+        yield machine
+
+
+@pytest.fixture(scope="module")
+def _site_with_cards(tmp_path_factory):
+    with fake_machine(tmp_path_factory.mktemp("cards")) as machine:
+        lines = ["Name=gpu Type=h100 File={dev}/nvidia[0-1]", "Name=mps Count=200"]
+        nodes = NodeShape(count=3, gres="gpu:h100:2,mps:200", gres_conf=lines)
+        pipes = {"CUDA_MPS_PIPE_DIRECTORY": str(machine.folder)}
+        with Sandbox(Shape((nodes,), environment=pipes)) as machine.site:
+            yield machine
+
+
+@pytest.fixture
+def rig(_site_with_cards):
+    """A machine whose `site` is a Slurm of three nodes with two healthy cards and an MPS daemon."""
+    machine = _site_with_cards
+    machine.reset()
+    for path in (*machine.folder.glob("*.touched"), machine.folder / "no-python"):
+        path.unlink(missing_ok=True)
+    (machine.folder / "control").write_text(json.dumps({"pid": os.getpid(), "devices": None}))
+    return machine

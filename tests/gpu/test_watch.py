@@ -97,6 +97,27 @@ def test_filler_keeps_off_claimed_and_invisible_gpus(machine):
     assert machine.contexts() == [f"{watch.pid}-2"]
 
 
+def test_filler_keeps_off_a_card_that_admits_one_process(machine):
+    machine.set(cards=1)
+    watch = machine.start(f"{WATCH} --keep-above 90")
+    machine.until(watch, lambda sample: sample["filler"])
+    machine.set(compute_mode=3)
+    machine.until(watch, lambda sample: not sample["filler"])
+    assert [machine.until(watch, bool)["filler"] for _ in range(3)] == [False] * 3
+
+    refused = machine.run("watch --keep-above 90")
+    assert (refused.returncode, "EXCLUSIVE_PROCESS" in refused.stderr) == (2, True)
+
+
+def test_a_cuda_11_driver_is_watched_and_is_not_called_missing(machine):
+    stranger = machine.occupy(0)
+    machine.set(cuda_11=True)
+    sample = machine.until(machine.start(WATCH), bool)
+    assert [process["pid"] for process in sample["processes"]] == [stranger.pid]
+    assert sample["memory_used"] > 0
+    assert "driver is for CUDA 11" in machine.run("hold").stderr
+
+
 def test_a_wrong_result_of_the_filler_ends_the_watch(machine):
     machine.set(miscalculates=[0, 2])
     done = machine.run(f"{WATCH} --keep-above 90")

@@ -2,8 +2,10 @@
 
 This directory stands in for NVIDIA's libraries and programs, so all of atf runs as it is.
 `settings.json` describes the cards and their faults; `PID-CARD.use` is a context on a card.
+Settings under the name of a node hold for the jobs on that node.
 """
 
+import itertools
 import json
 import os
 import time
@@ -14,14 +16,20 @@ MULTIPROCESSORS = 132
 TOTAL = 16 << 30
 CONTEXT = 300 << 20
 FLOPS = 30e12
+NODE = os.environ.get("SLURMD_NODENAME", "n1")
 
 
 def setting(name, default=None):
-    return json.loads((FOLDER / "settings.json").read_text()).get(name, default)
+    settings = json.loads((FOLDER / "settings.json").read_text())
+    return {**settings, **settings.get(NODE, {})}.get(name, default)
 
 
 def uuid(card):
-    return f"GPU-{card}{card}abcdef-0000-0000-0000-000000000000"
+    return f"GPU-{card}{card}abcdef-0000-0000-0000-{int(NODE[1:]) - 1:012}"
+
+
+def name(card):
+    return setting("names", {}).get(str(card), "Fake H100")
 
 
 def is_alive(pid):
@@ -66,3 +74,34 @@ def mps_daemon():
     except (KeyError, OSError, ValueError):
         return None
     return daemon if is_alive(daemon["pid"]) else None
+
+
+def daemon_of_client():
+    return None if setting("mps_unreachable") else mps_daemon()
+
+
+def multiprocessors(daemon):
+    percentage = int(os.environ.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", 100))
+    percentage = min(percentage, setting("mps_ceiling", 100)) if daemon else 100
+    return MULTIPROCESSORS * percentage // 200 * 2
+
+
+def visible(daemon):
+    def masked(cards, mask):
+        if mask is None:
+            return cards
+        names = {name: card for i, card in enumerate(cards) for name in (str(i), uuid(card))}
+        return [names[name] for name in itertools.takewhile(names.__contains__, mask.split(","))]
+
+    cards = masked(list(range(setting("cards"))), daemon and daemon["devices"])
+    if setting("misnumbered"):
+        cards.reverse()
+    mask = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if setting("confined"):  # a cgroup shows the step's cards, whatever the variable says
+        mask = os.environ.get("SLURM_STEP_GPUS", os.environ.get("SLURM_JOB_GPUS", ""))
+    return masked(cards, setting("mask", mask))
+
+
+def cap(daemon):
+    limit = os.environ.get("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT")
+    return int(limit.partition("=")[2][:-1]) << 20 if limit and daemon else TOTAL

@@ -10,6 +10,7 @@ NVML_ERROR_DRIVER_NOT_LOADED = 9
 NVML_ERROR_LIBRARY_NOT_FOUND = 12
 NVML_ERROR_FUNCTION_NOT_FOUND = 13
 NVML_ERROR_GPU_IS_LOST = 15
+NVML_COMPUTEMODE_DEFAULT = 0
 nvmlMemory_v2 = 0x02000028
 
 
@@ -59,11 +60,27 @@ def nvmlDeviceGetUtilizationRates(card):
     return SimpleNamespace(gpu=100 if machine.busy(card) else machine.setting("utilisation", 0))
 
 
-def nvmlDeviceGetMemoryInfo(card, version):
+def nvmlDeviceGetComputeMode(card):
+    return machine.setting("compute_mode", 0)
+
+
+def _lacks_in_cuda_11():
+    if machine.setting("cuda_11"):
+        raise NVMLError(NVML_ERROR_FUNCTION_NOT_FOUND, "Function Not Found")
+
+
+def nvmlDeviceGetMemoryInfo(card, version=None):
+    if version:
+        _lacks_in_cuda_11()
     return SimpleNamespace(used=machine.used(card), total=machine.TOTAL)
 
 
 def nvmlDeviceGetComputeRunningProcesses(card):
+    _lacks_in_cuda_11()
+    return _processes(machine.uses(card))
+
+
+def nvmlDeviceGetComputeRunningProcesses_v2(card):
     return _processes(machine.uses(card))
 
 

@@ -21,13 +21,9 @@ CUresult = enum.Enum(
     "CUDA_SUCCESS CUDA_ERROR_NO_DEVICE CUDA_ERROR_OUT_OF_MEMORY CUDA_ERROR_NOT_READY "
     "CUDA_ERROR_ECC_UNCORRECTABLE",
 )
-CUdevice_attribute = enum.Enum(
-    "CUdevice_attribute",
-    "CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT CU_DEVICE_ATTRIBUTE_MPS_ENABLED",
-)
 OK = CUresult.CUDA_SUCCESS
 
-_daemon = None if machine.setting("mps_unreachable") else machine.mps_daemon()
+_daemon = machine.daemon_of_client()
 _addresses = itertools.count(1 << 32, 1 << 20)
 _current = None
 
@@ -48,40 +44,18 @@ class _Context:
         machine.publish(self.card, use)
 
     def free(self):
-        free = machine.TOTAL - machine.used(self.card)
-        cap = os.environ.get("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT")
-        if cap and _daemon:
-            return min(free, (int(cap.partition("=")[2].removesuffix("M")) << 20) - self.memory)
-        return free
+        return min(machine.TOTAL - machine.used(self.card), machine.cap(_daemon) - self.memory)
 
     def flops(self):
-        alone = machine.FLOPS * _multiprocessors() / machine.MULTIPROCESSORS
+        alone = machine.FLOPS * machine.multiprocessors(_daemon) / machine.MULTIPROCESSORS
         if _daemon:
             return alone
         return alone / (1 + sum(use["pid"] != os.getpid() for use in machine.busy(self.card)))
 
 
-def _multiprocessors():
-    percentage = int(os.environ.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", 100))
-    if not _daemon:
-        percentage = 100
-    return machine.MULTIPROCESSORS * percentage // 200 * 2
-
-
 @functools.cache
 def _visible():
-    def masked(cards, mask):
-        if mask is None:
-            return cards
-        names = {
-            name: card for i, card in enumerate(cards) for name in (str(i), machine.uuid(card))
-        }
-        return [names[name] for name in itertools.takewhile(names.__contains__, mask.split(","))]
-
-    cards = masked(list(range(machine.setting("cards"))), _daemon and _daemon["devices"])
-    if machine.setting("misnumbered"):
-        cards.reverse()
-    return masked(cards, os.environ.get("CUDA_VISIBLE_DEVICES"))
+    return machine.visible(_daemon)
 
 
 @functools.cache
@@ -97,6 +71,8 @@ def _product(a, b, size):
 def cuInit(flags):
     if machine.setting("no_driver"):
         raise RuntimeError("Failed to dlopen libcuda.so.1")
+    if machine.setting("cuda_11"):
+        raise RuntimeError("Failed to get cuGetProcAddress_v2")
     return (OK if _visible() else CUresult.CUDA_ERROR_NO_DEVICE,)
 
 
@@ -114,10 +90,6 @@ def cuDeviceGetUuid(card):
 
 def cuDeviceGetName(length, card):
     return OK, b"Fake GPU\0".ljust(length)
-
-
-def cuDeviceGetAttribute(attribute, card):
-    return OK, int(bool(_daemon)) if "MPS" in attribute.name else _multiprocessors()
 
 
 def cuDevicePrimaryCtxRetain(card):

@@ -1,0 +1,90 @@
+"""Real NVIDIA cards are what Slurm says of them. Skipped where there is no card to ask.
+
+Each look at a card also checks that it computes, and that it is what site.toml demands.
+"""
+
+import pytest
+
+from atf import NotApplicable, Refused, needs
+from atf.errors import Forbidden
+from atf.gpu.inspection import Cards, binds_to_sockets
+
+from .support import case
+
+pytestmark = pytest.mark.smoke
+
+
+@pytest.fixture
+def ask(cluster, node):
+    """Checks the cards of some jobs, and returns what each was granted and shown."""
+    cards = Cards(cluster)
+    cards.require(node)
+
+    def ask(*jobs, **options):
+        __tracebackhide__ = True
+        grants = cards.check(*jobs, **options)
+        cards.require(node)
+        return grants
+
+    return ask
+
+
+@pytest.mark.parametrize(
+    "gres",
+    [
+        case("gpu:1", id="one GPU", whole_nodes_too=True),
+        case("gpu:2", id="two GPUs", gpus=2, whole_nodes_too=True),
+        case("shard:1", id="a shard", shard=True),
+    ],
+)
+def test_job_computes_on_as_many_cards_as_it_was_granted(cluster, node, ask, gres):
+    """The driver shows a job one card for each of its GPUs, and each computes rightly."""
+    job = cluster.sbatch(gres=gres, node=node)
+
+    (grant,) = ask(job)
+    assert grant.gpus == job.allocation.devices
+
+
+@needs(gpus=2, jobs=2)
+def test_jobs_at_once_compute_on_different_cards(cluster, node, ask):
+    """Jobs of one GPU each that run side by side have cards of different UUIDs."""
+    jobs = [cluster.srun(gres="gpu:1", node=node) for _ in "ab"]
+
+    first, second = ask(*jobs)
+    assert first.uuids != second.uuids
+
+
+@needs(types=1, whole_nodes_too=True)
+def test_card_is_of_the_type_that_slurm_calls_it(cluster, node, ask):
+    """Where a type names a model, as a100 does, a job of that type gets a card of that model."""
+    for name in node.gpu_types:
+        job = cluster.srun(gres=f"gpu:{name}:1", node=node)
+        (grant,) = ask(job)
+        assert name in [node.gpus[index].type for index in grant.gpus]
+        job.release()
+
+
+def test_job_reaches_only_its_own_cards(cluster, node, ask):
+    """A confined job that ignores its variables finds no other card. Unconfined is a warning."""
+    job = cluster.srun(gres="gpu:1", node=node)
+    ask(job, reach=True)
+
+    if len(node.gpus) == 1:
+        job.release()
+        try:
+            without_gpu = cluster.srun(node=node).started()
+        except (Forbidden, Refused):
+            raise NotApplicable(f"{node} has one GPU, and takes no job without it") from None
+        ask(without_gpu, reach=True)
+
+
+@needs(
+    alone=True,
+    having={"tasks that are bound to CPUs, and GPUs that are bound to sockets": binds_to_sockets},
+)
+def test_task_runs_on_the_socket_of_its_card(cluster, node, ask):
+    """Under enforce-binding, the CPUs that the kernel gives a task are on its card's socket."""
+    options = {"gres": "gpu:1", "gres_flags": "enforce-binding", "ntasks": 1, "node": node}
+    count = min(len(node.gpus), node.max_jobs // node.sockets)
+
+    ask(*[cluster.srun(**options).started() for _ in range(count)], sockets=True)
