@@ -21,6 +21,14 @@ class Forbidden(CouldNotCheck):
     """The site's policy keeps a job from running: an account, a QOS or a limit."""
 
 
+class NotAnswered(CouldNotCheck):
+    """One command got no answer from the controller, which may have obeyed it all the same."""
+
+
+class WorkFolderUnseen(CouldNotCheck):
+    """A node cannot use the run's folder."""
+
+
 class CannotRun(CouldNotCheck):
     """No later check could be made either, so the run stops."""
 
@@ -35,3 +43,7 @@ class Wrong(AtfError, AssertionError):
 
 class Refused(Wrong):
     """Slurm turned down a job or a step. The message quotes its words."""
+
+
+class Barred(Forbidden, Refused):
+    """The site turned a job down. A test may expect that; otherwise it could not check."""

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cache
 
+from atf.cluster import limits
 from atf.cluster.node import Node
 from atf.cluster.site import Site
-from atf.conf.gresconf import GresConf
-from atf.errors import BadInput, CouldNotCheck
-from atf.slurm import hostlist, queries
+from atf.conf.siteconf import gres_conf_of
+from atf.errors import CouldNotCheck
+from atf.slurm import hostlist, queries, releases
 from atf.slurm.commands import Slurm
+from atf.slurm.gres import total
+from atf.slurm.records import NodeRecord
 from atf.slurm.version import Version
 
-_CONFIGLESS_CACHE = Path("/run/slurm/conf/slurm.conf")
+Partitions = Mapping[str, Mapping[str, str]]
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class Inventory:
     version: Version
     config: Mapping[str, str]
     """`scontrol show config`, with keys in lower case."""
-    partitions: Mapping[str, Mapping[str, str]]
+    partitions: Partitions
     """The partitions that the run submits to."""
     nodes: Mapping[str, Node]
     """The nodes that the run may use."""
@@ -33,93 +35,109 @@ class Inventory:
     """Other partitions that have GPUs."""
     remarks: tuple[str, ...] = ()
     """What the verdict must say about the run as a whole."""
+    islands: Callable[[], Sequence[frozenset[str]]] = tuple
+    """Sets of nodes within which a job can span several. Empty where any can be combined."""
 
     @property
     def max_minutes(self) -> int | None:
-        limits = (_minutes(fields.get("MaxTime", "")) for fields in self.partitions.values())
-        return min(filter(None, limits), default=None)
+        each = (limits.minutes(fields.get("MaxTime", "")) for fields in self.partitions.values())
+        return min(filter(None, each), default=None)
+
+    @property
+    def hides_jobs(self) -> bool:
+        return "jobs" in self.config.get("privatedata", "").lower()
+
+    def together(self, nodes: Sequence[Node], count: int) -> list[Node]:
+        """The first so many of these nodes that one job can have; none if there are not as many."""
+        groups = [list(nodes)]
+        if count > 1 and (islands := self.islands()):
+            groups = [[node for node in nodes if node.name in island] for island in islands]
+        able = (group[:count] for group in groups if len(group) >= count)
+        return min(able, key=lambda group: nodes.index(group[-1]), default=[])
 
 
 def survey(slurm: Slurm, site: Site) -> Inventory:
     config = queries.config(slurm)
     everywhere = queries.partitions(slurm)
     records = queries.nodes(slurm)
-    with_gpus = {
-        partition: None
-        for record in records.values()
-        if any(item.name == "gpu" for item in record.gres)
-        for partition in record.members("Partitions")
-    }
-    partitions = _partitions(site, everywhere, list(with_gpus))
-    gres_conf = _gres_conf(slurm, config)
-    settings = {name: _settings(config, fields) for name, fields in partitions.items()}
-    nodes = {}
-    for name, record in records.items():
-        if ours := [each for each in record.members("Partitions") if each in partitions]:
-            nodes[name] = Node(record, settings[ours[0]], gres_conf)
-    chosen = _chosen(slurm, site, nodes, ",".join(partitions))
+    if not records and "nodes" in config.get("privatedata", ""):
+        raise CouldNotCheck("PrivateData hides the nodes from this user: run as a Slurm operator")
+    wanted, home = _wanted(slurm, site, records)
+    gpu_nodes = [records[name] for name in wanted & {*records} if total(records[name].gres, "gpu")]
+    with_gpus = [p for p in everywhere if any(p in n.members("Partitions") for n in gpu_nodes)]
+    names, remark = _choose(site.partition or home, everywhere, with_gpus)
+    partitions = {name: everywhere[name] for name in names}
+    nodes = nodes_in(partitions, records, slurm, config)
+    if site.nodes and (strangers := sorted({*hostlist.expand(site.nodes)} - {*nodes})):
+        raise CouldNotCheck(
+            f"--atf-nodes names {hostlist.compress(strangers)}, not in partition {','.join(names)}."
+            " Correct the list, or choose their partition with --atf-partition."
+        )
+    constraint = site.job_options.get("constraint", "")
+    chosen = {name for name in wanted & nodes.keys() if nodes[name].meets(constraint)}
+    version = Version.parse(config["slurm_version"])
+    has_topology = config.get("topologyplugin", "").endswith(("tree", "block")) or any(
+        fields.get("Topology", "(null)") != "(null)" for fields in partitions.values()
+    )
     return Inventory(
-        Version.parse(config["slurm_version"]),
+        version,
         config,
         partitions,
         {name: node for name, node in nodes.items() if name in chosen},
         excluded=tuple(name for name in nodes if name not in chosen),
         elsewhere=tuple(name for name in with_gpus if name not in partitions),
+        remarks=tuple(filter(None, [remark, releases.caveat(version)])),
+        islands=cache(lambda: queries.topology(slurm)) if has_topology else tuple,
     )
 
 
-def _partitions(
-    site: Site, known: Mapping[str, Mapping[str, str]], with_gpus: list[str]
-) -> dict[str, Mapping[str, str]]:
-    default = [name for name, fields in known.items() if fields.get("Default") == "YES"]
-    names = site.partition.split(",") if site.partition else default
+def nodes_in(
+    partitions: Partitions,
+    records: Mapping[str, NodeRecord],
+    slurm: Slurm,
+    config: Mapping[str, str],
+) -> dict[str, Node]:
+    """Each with the settings of the first of these partitions that has it."""
+    gres_conf = gres_conf_of(slurm.environment, config)
+    settings = {name: limits.settings_in(fields, config) for name, fields in partitions.items()}
+    nodes = {}
+    for name, record in records.items():
+        if ours := [each for each in partitions if each in record.members("Partitions")]:
+            nodes[name] = Node(record, settings[ours[0]], gres_conf)
+    return nodes
+
+
+def _wanted(
+    slurm: Slurm, site: Site, records: Mapping[str, NodeRecord]
+) -> tuple[set[str], str | None]:
+    """The nodes that the options leave, and the reservation's partition if it has one."""
+    wanted = set(hostlist.expand(site.nodes) if site.nodes else records)
+    if not site.reservation:
+        return wanted, None
+    if not (fields := queries.reservations(slurm).get(site.reservation)):
+        raise CouldNotCheck(f"--atf-reservation: there is no reservation {site.reservation!r}")
+    if fields.get("Nodes", "(null)") != "(null)":
+        wanted &= set(hostlist.expand(fields["Nodes"]))
+    return wanted, fields.get("PartitionName", "").replace("(null)", "") or None
+
+
+def _choose(
+    named: str | None, known: Partitions, with_gpus: list[str]
+) -> tuple[list[str], str | None]:
+    """The partitions to submit to, and what to say of the choice."""
     choice = f"Choose one with --atf-partition; those with GPUs: {', '.join(with_gpus) or 'none'}."
-    if not names:
-        raise CouldNotCheck(f"the cluster has no default partition. {choice}")
+    default = [name for name, fields in known.items() if fields.get("Default") == "YES"]
+    names, remark = named.split(",") if named else default, None
+    lack = "the cluster has no default partition"
+    if not named and with_gpus and not {*default} & {*with_gpus}:
+        lack = f"the default partition {default[0]} has no GPUs to test" if default else lack
+        names = [name for name in with_gpus if known[name].get("State", "UP") == "UP"] or with_gpus
+        remark = f"{lack}, so the jobs went to partition {names[0]}"
+    if not names or (remark and len(names) > 1):
+        raise CouldNotCheck(f"{lack}. {choice}")
     for name in names:
         if name not in known:
             raise CouldNotCheck(f"the cluster has no partition {name!r}. {choice}")
         if (state := known[name].get("State", "UP")) != "UP":
             raise CouldNotCheck(f"partition {name} is {state}. {choice}")
-    return {name: known[name] for name in names}
-
-
-def _settings(config: Mapping[str, str], partition: Mapping[str, str]) -> dict[str, str]:
-    own = ("OverSubscribe", "Exclusive", "SelectTypeParameters", "JobDefaults", "MaxNodes")
-    overrides = {key.lower(): partition.get(key, "NONE") for key in own}
-    return {**config, **{k: v for k, v in overrides.items() if v not in ("NONE", "(null)")}}
-
-
-def _chosen(slurm: Slurm, site: Site, nodes: Mapping[str, Node], partitions: str) -> set[str]:
-    chosen = set(nodes)
-    if site.nodes:
-        chosen = set(hostlist.expand(site.nodes))
-        if strangers := sorted(chosen - set(nodes)):
-            raise CouldNotCheck(
-                f"--atf-nodes names {hostlist.compress(strangers)}, not in partition {partitions}. "
-                "Correct the list, or choose their partition with --atf-partition."
-            )
-    if site.reservation:
-        reserved = queries.reservation(slurm, site.reservation)
-        if not reserved:
-            raise CouldNotCheck(f"--atf-reservation: there is no reservation {site.reservation!r}")
-        if reserved.get("Nodes", "(null)") != "(null)":
-            chosen &= set(hostlist.expand(reserved["Nodes"]))
-    return chosen
-
-
-def _gres_conf(slurm: Slurm, config: Mapping[str, str]) -> GresConf | None:
-    """The file beside slurm.conf. Without it, the tests that depend on it are skipped."""
-    named = slurm.environment.get("SLURM_CONF") or config.get("slurm_conf", "")
-    for slurm_conf in (Path(named), _CONFIGLESS_CACHE):
-        try:
-            if slurm_conf.is_file():
-                return GresConf.read(slurm_conf.with_name("gres.conf"))
-        except (OSError, BadInput):
-            break
-    return None
-
-
-def _minutes(limit: str) -> int | None:
-    match = re.fullmatch(r"(?:(\d+)-)?(\d+):(\d+):\d+", limit)
-    return (int(match[1] or 0) * 24 + int(match[2])) * 60 + int(match[3]) if match else None
+    return names, remark

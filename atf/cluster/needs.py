@@ -82,7 +82,7 @@ class Needs:
         return Shape((node,))
 
     def require_version(self, version: Version) -> None:
-        for feature in self.features:
+        for feature in (*self.features, *["shards"] * self.shard):
             if not releases.supports(version, feature):
                 raise NotApplicable(f"Slurm {version} does not have {feature}")
 
@@ -95,6 +95,8 @@ class Needs:
             if len(nodes) < self.nodes:
                 how_many = "no node" if self.nodes == 1 else f"fewer than {self.nodes} nodes"
                 raise NotApplicable(f"{how_many} with {lack}{_where(inventory, nodes)}")
+        if not inventory.together(nodes, self.nodes):
+            raise NotApplicable(f"no {self.nodes} nodes that suit share a switch or a block")
         return nodes
 
     def _conditions(self) -> dict[str, Condition]:

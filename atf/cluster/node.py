@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -73,6 +74,14 @@ class Node:
     def has_setting(self, parameter: str, member: str) -> bool:
         """Whether a parameter of slurm.conf is, or lists, `member`, in any letter case."""
         return member.lower() in self.config.get(parameter.lower(), "").lower().split(",")
+
+    def meets(self, constraint: str) -> bool:
+        """Whether it has these features. Slurm alone judges more than a plain `a&b` or `a|b`."""
+        has = self.record.members("AvailableFeatures")
+        if re.fullmatch(r"[\w.=-]+(\|[\w.=-]+)+", constraint):
+            return any(name in has for name in constraint.split("|"))
+        is_plain = re.fullmatch(r"[\w.=-]+([&,][\w.=-]+)*", constraint)
+        return not is_plain or all(name in has for name in re.split(r"[&,]", constraint))
 
     @property
     def tracks_memory(self) -> bool:

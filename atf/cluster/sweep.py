@@ -19,7 +19,7 @@ _TIMEOUT = 60
 
 def own_jobs(slurm: Slurm) -> list[QueueRow]:
     """The current user's jobs that have not ended, of whichever run or none."""
-    return queries.queue(slurm, "--all", f"--user={os.getuid()}")
+    return queries.queue(slurm, f"--user={os.getuid()}")
 
 
 def run_folder_of(job: QueueRow) -> Path | None:
@@ -30,9 +30,10 @@ def run_folder_of(job: QueueRow) -> Path | None:
 
 
 def run_of(job: QueueRow) -> str | None:
-    """The run that submitted a job. A test may set the comment or the folder, but hardly both."""
-    if RUN_NAME.fullmatch(job.comment):
-        return job.comment
+    """The run that submitted a job. A test may set its comment, name or folder, but hardly all."""
+    for mark in (job.comment, job.name.rpartition("-")[0]):
+        if RUN_NAME.fullmatch(mark):
+            return mark
     folder = run_folder_of(job)
     return folder.name if folder else None
 
@@ -47,7 +48,7 @@ def cancel_runs(slurm: Slurm, runs: Collection[str]) -> list[str]:
         left = [job.id for job in jobs if job.state != "COMPLETING"]
         if not left:
             return list(cancelled)
-        slurm.run(["scancel", "--quiet", *left])
+        slurm.cancel(left)
         cancelled.update(dict.fromkeys(left))
     raise CouldNotCheck(f"jobs {', '.join(left)} outlived scancel; run `atf clean` later")
 

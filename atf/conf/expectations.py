@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import re
+import shlex
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -12,12 +14,18 @@ from typing import Any
 
 from atf.errors import BadInput
 from atf.slurm import hostlist
-from atf.slurm.options import parse_options
+from atf.slurm.gres import parse_gres
+from atf.slurm.options import as_words, parse_options
 
 FORMAT_VERSION = 1
 MAX_BYTES = 2**20
 UNTYPED = "untyped"
 """Stands for the type of GPUs that have none."""
+
+_PLACEMENT = ("partition", "account", "qos", "reservation", "nodelist")
+_GPU_OPTIONS = {
+    "gres", "gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task", "tres-per-task",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,21 @@ class Policy:
     memory: int | None = None
     """Megabytes."""
 
+    def __str__(self) -> str:
+        return self.name or f"`{shlex.join(['sbatch', *as_words(self.request)])}`"
+
+    def covers(self, options: Mapping[str, str]) -> bool:
+        """Whether a job of these options has what sets this request apart from a plain job."""
+        marks = {
+            name: value
+            for name, value in self.request.items()
+            if name not in _PLACEMENT and name not in _GPU_OPTIONS and value != "1"
+        }
+        if marks:
+            return all(name in options and _reaches(options[name], v) for name, v in marks.items())
+        ours, theirs = _gpus_asked(self.request), _gpus_asked(options)
+        return all(theirs[kind] >= count for kind, count in ours.items()) if ours else not theirs
+
 
 @dataclass(frozen=True)
 class Expectations:
@@ -62,6 +85,31 @@ class Expectations:
 
     def group_of(self, node: str) -> Group | None:
         return next((group for group in self.groups if node in group.names), None)
+
+    def barring(self, options: Mapping[str, str], said: str) -> Policy | None:
+        """The policy by which the site refuses a job of these options with these words."""
+        refusals = (each for each in self.policies if each.refused and says(said, each.refused))
+        return next((policy for policy in refusals if policy.covers(options)), None)
+
+
+def says(text: str, words: str) -> bool:
+    return " ".join(words.lower().split()) in " ".join(text.lower().split())
+
+
+def _reaches(value: str, least: str) -> bool:
+    both_count = value.isdecimal() and least.isdecimal()
+    return int(value) >= int(least) if both_count else least in ("", value)
+
+
+def _gpus_asked(options: Mapping[str, str]) -> Counter[tuple[str, bool]]:
+    """The counts by the GRES's name, and by whether a type is named."""
+    asked: Counter[tuple[str, bool]] = Counter()
+    for name in _GPU_OPTIONS & options.keys():
+        prefix = "gpu:" * name.startswith("gpus")
+        with contextlib.suppress(BadInput):  # nonsense is for Slurm to refuse
+            for item in parse_gres(",".join(prefix + each for each in options[name].split(","))):
+                asked[item.name, bool(item.type)] += item.count
+    return +asked
 
 
 def read(path: Path) -> Expectations:

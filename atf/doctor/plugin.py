@@ -17,7 +17,7 @@ from atf.plugin.options import path
 from atf.plugin.run import run_of
 from atf.plugin.trial import trial_of
 from atf.slurm import hostlist
-from atf.slurm.commands import is_unreachable
+from atf.slurm.answers import is_unreachable
 
 if TYPE_CHECKING:
     from atf.doctor.finding import Diagnosis, Finding

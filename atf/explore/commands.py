@@ -7,7 +7,7 @@ import re
 from atf.errors import CouldNotCheck
 from atf.explore.operations import Operation, Verb
 from atf.jobs.gate import GPU_VARIABLES
-from atf.slurm.commands import is_unreachable
+from atf.slurm.answers import is_unreachable
 from atf.slurm.records import JobRecord
 
 _GRANT = re.compile(r"^\s+Nodes=(\S+) CPU_IDs=.* GRES=(\S*)", re.MULTILINE)

@@ -11,7 +11,8 @@ import tty
 from collections.abc import Mapping
 
 from atf.errors import ControllerDown, CouldNotCheck
-from atf.slurm.commands import COMMAND_TIMEOUT, is_unreachable, stop
+from atf.slurm.answers import is_unreachable
+from atf.slurm.commands import COMMAND_TIMEOUT, stop
 from atf.slurm.records import JobRecord, NodeRecord, StepRecord
 
 # `version` follows each command, since its answer is known and so marks the end.

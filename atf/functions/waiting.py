@@ -10,7 +10,7 @@ from typing import TypeVar
 from atf.cluster.polling import ticks
 from atf.errors import Wrong
 from atf.functions import context
-from atf.jobs.queue_watch import HOPELESS
+from atf.jobs.pending import HOPELESS
 from atf.slurm import queries
 from atf.slurm.records import FINAL_STATES
 

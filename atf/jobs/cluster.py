@@ -19,13 +19,14 @@ class Cluster:
     """Submits gated jobs. None of its methods waits for the job to begin.
 
     Keyword arguments are Slurm's long options: `gpus_per_node=2`, `exclusive=True`. `node=` and
-    `nodes=[...]` ask for exactly those nodes, and `cpus=` is per task. Leaving its `with` block
-    ends all of its jobs, and checks that their devices came back.
+    `nodes=[...]` ask for exactly those nodes, and `cpus=` is per task. `as_typed=True` leaves out
+    atf's own time limit and memory. Leaving the `with` block ends all jobs, and checks that their
+    devices came back.
     """
 
     def __init__(self, provider: Provider) -> None:
         self.provider = provider
-        self._roster = Roster(provider)
+        self.roster = Roster(provider)
 
     @property
     def slurm(self) -> Slurm:
@@ -43,25 +44,27 @@ class Cluster:
 
     @property
     def history(self) -> History:
-        return self._roster.history
+        return self.roster.history
 
-    def sbatch(self, *, inside: Job | None = None, **options: Option) -> Job:
+    def sbatch(
+        self, *, inside: Job | None = None, as_typed: bool = False, **options: Option
+    ) -> Job:
         """Submits a batch job, from the script of the job `inside` if one is given."""
-        return submit.batch(self._roster, Request.of(**options), inside)
+        return submit.batch(self.roster, Request.of(**options), inside, as_typed=as_typed)
 
-    def srun(self, **options: Option) -> Job:
-        return submit.interactive(self._roster, "srun", Request.of(**options))
+    def srun(self, *, as_typed: bool = False, **options: Option) -> Job:
+        return submit.interactive(self.roster, "srun", Request.of(**options), as_typed=as_typed)
 
-    def salloc(self, **options: Option) -> Job:
-        return submit.interactive(self._roster, "salloc", Request.of(**options))
+    def salloc(self, *, as_typed: bool = False, **options: Option) -> Job:
+        return submit.interactive(self.roster, "salloc", Request.of(**options), as_typed=as_typed)
 
     def array(self, count: int, /, **options: Option) -> list[Job]:
         """Submits a job array, and returns its elements."""
-        return submit.array(self._roster, count, Request.of(**options))
+        return submit.array(self.roster, count, Request.of(**options))
 
     def heterogeneous(self, *components: Mapping[str, Option]) -> list[Job]:
         """Submits a heterogeneous batch job, and returns its components. They end together."""
-        return submit.heterogeneous(self._roster, [Request.of(**each) for each in components])
+        return submit.heterogeneous(self.roster, [Request.of(**each) for each in components])
 
     def __enter__(self) -> Cluster:
         return self
@@ -69,6 +72,6 @@ class Cluster:
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         try:
             if error is None:
-                self._roster.finish()
+                self.roster.finish()
         finally:
-            self._roster.abandon()
+            self.roster.abandon()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import shutil
 import time
@@ -29,7 +30,7 @@ _REPORTED = (
 class Gate:
     """The folder of one job or step. A script is one task; a step has as many as srun says."""
 
-    def __init__(self, workspace: Workspace, *, is_script: bool) -> None:
+    def __init__(self, workspace: Workspace, *, is_script: bool, is_gentle: bool = False) -> None:
         self.is_script = is_script
         self.folder = workspace.new_folder()
         self.name = f"{workspace.name}-{self.folder.name}"
@@ -37,6 +38,10 @@ class Gate:
         self._script = workspace.path / "gate.sh"
         self._reports: dict[int, dict[str, str]] = {}
         self._commands = 0
+        self.reported_at = math.inf
+        """When all tasks were first seen to have reported."""
+        if is_gentle:
+            (self.folder / "gentle").touch()
         if not self._script.exists():
             (workspace.path / "variables").write_text(" ".join(_REPORTED) + "\n")
             shutil.copyfile(Path(__file__).with_name("gate.sh"), self._script)
@@ -48,6 +53,17 @@ class Gate:
     def argv(self) -> list[str]:
         role = "script" if self.is_script else "task"
         return ["/bin/sh", str(self._script), str(self.folder), role]
+
+    @property
+    def void(self) -> Path:
+        """A file that is there once the submission under the present name has been given up."""
+        return self.folder / f"{self.name}.void"
+
+    def rename(self) -> None:
+        """For a second submission, which must not be taken for the first."""
+        self.void.touch()
+        self.log.unlink(missing_ok=True)
+        self.name += "b"
 
     def ask_about(self, devices: Iterable[str]) -> None:
         """Has each task report which of these files it may read, as the lines of `readable`."""
@@ -63,9 +79,11 @@ class Gate:
 
     def all_have_reported(self) -> bool:
         reports = list(self.reports().values())
-        if not reports or self.is_script:
-            return bool(reports)
-        return len(reports) >= int(reports[0].get("SLURM_STEP_NUM_TASKS", 1))
+        is_step = reports and not self.is_script
+        if len(reports) < (int(reports[0].get("SLURM_STEP_NUM_TASKS", 1)) if is_step else 1):
+            return False
+        self.reported_at = min(self.reported_at, time.monotonic())
+        return True
 
     def release(self, exit_code: int = 0) -> None:
         self.order(f"all release {exit_code}")

@@ -22,10 +22,10 @@ report() {
 }
 
 # The number of an order names its files: the script, its process id, its output and its status.
+# No `wait`: Slurm 25.05 starts tasks with SIGCHLD blocked, and dash would wait for ever.
 run() {
-    /bin/sh "$folder/run.$1" >"$folder/out.$1" 2>"$folder/err.$1" &
-    echo $! >"$folder/pid.$1"
-    wait $!
+    /bin/sh -c 'echo $$ >"$0/pid.$1"; . "$0/run.$1"' "$folder" "$1" \
+        >"$folder/out.$1" 2>"$folder/err.$1"
     echo $? >"$folder/exit.$1"
 }
 
@@ -66,6 +66,8 @@ while read -r beat <"$folder/../heartbeat"; do
     [ -z "$bell" ] || { read -r _ <&3; continue; }
     # In hundredths of a second: quick while orders come, and gentle on the node when none do.
     if [ $quiet -lt 30 ]; then pause=2; elif [ $quiet -lt 300 ]; then pause=5; else pause=20; fi
+    # Many gates at once would keep the file server, or a machine that has them all, busy.
+    [ ! -e "$folder/gentle" ] || pause=25
     sleep 0.$((pause / 10))$((pause % 10)) 2>/dev/null || { pause=100; sleep 1; }
     quiet=$((quiet + pause)) silence=$((silence + pause))
     [ "$beat" = "$last_beat" ] || last_beat=$beat silence=0

@@ -3,54 +3,62 @@
 from __future__ import annotations
 
 import abc
-import re
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeVar
 
 from atf.cluster.polling import Backoff, ticks
-from atf.errors import AtfError, BadInput, ControllerDown, CouldNotCheck, Forbidden, Refused
+from atf.cluster.provider import Provider
+from atf.errors import BadInput, CouldNotCheck
 from atf.jobs.gate import Gate
+from atf.jobs.state import ACTIVE, Phase
 from atf.jobs.task import Task
 from atf.rules import history
 from atf.rules.request import Request
 from atf.rules.view import with_readable_gpus
-from atf.slurm.commands import is_unreachable
-
-if TYPE_CHECKING:
-    from atf.jobs.roster import Roster
+from atf.slurm import answers
 
 _Self = TypeVar("_Self", bound="Holder")
 
 # What stands in for the gate in the commands that repeat a test.
 SHOW_AND_HOLD = "env | grep -e CUDA -e GPUS; sleep 60"
 ANSWER_TIMEOUT = 30
-
-_WORK_FOLDER = re.compile(r"gate\.sh|cannot write in the work folder|couldn't chdir")
-_BROKEN_LAUNCH = re.compile(
-    r"Task launch for|Application launch failed|Job step aborted|revoked|CANCELLED|Terminated"
-    r"|[Nn]ode failure|not responding|Killed|already completing|[Pp]rolog"
-)
-_TURNED_DOWN = re.compile(r"submit/allocate failed|Unable to allocate resources|submission failed")
-_POLICY = {
-    r"Invalid account": "Name an account with --atf-account.",
-    r"Invalid qos": "Name a QOS with --atf-qos.",
-    r"[Rr]eservation": "Check --atf-reservation.",
-    r"[Pp]artition(?! combination)|permission denied": "Choose another with --atf-partition.",
-    r"QOS policy|[Aa]ccount|\bQOS|\bAssoc": "Try --atf-account, --atf-qos or --atf-partition.",
-}
+# A batch job usually starts within a second, and until then the controller has nothing to tell.
+_FIRST_LOOK = 1.2
 
 
-class WorkFolderUnseen(CouldNotCheck):
-    """A node cannot use the run's folder."""
+class Company(Protocol):
+    """What a job or step knows of the other jobs of its test. `Roster` is that."""
+
+    provider: Provider
+    history: history.History
+    endings: int
+
+    @property
+    def jobs(self) -> Sequence[Holder]: ...
+
+    def new_gate(self, *, is_script: bool) -> Gate: ...
+
+    def before_ending(self, command: Sequence[str] | None) -> None: ...
+
+    def release(self, jobs: Sequence[Any], exit_code: int = 0) -> None: ...
+
+    def cancel(self, jobs: Sequence[Any]) -> None: ...
+
+    def disturbance(self) -> str | None: ...
 
 
 class Holder(abc.ABC):
-    def __init__(self, roster: Roster, request: Request, gate: Gate) -> None:
-        self._roster = roster
-        self._request = request
-        self._gate = gate
+    """docs/writing-tests.md lists the members that tests use. The others are for this package."""
+
+    def __init__(self, company: Company, request: Request, gate: Gate) -> None:
+        self._company = company
         self._tasks: list[Task] | None = None
-        self._holds: list[history.Hold] = []
-        self._is_over = False
+        self._is_dismissed = False
+        self.request = request
+        self.gate = gate
+        self.phase = Phase.WAITING
+        self.known_id: str | None = None
+        self.holds: list[history.Hold] = []
         if request.binds_gpus:
             self._expect_binding()
 
@@ -66,14 +74,19 @@ class Holder(abc.ABC):
     @property
     def has_run(self) -> bool:
         """Whether any task has begun so far."""
-        return bool(self._gate.reports())
+        return bool(self.gate.reports())
+
+    @property
+    def has_settled(self) -> bool:
+        """Whether `started` would return or raise without waiting. Asks the controller nothing."""
+        return self._complaint() is not None or self.gate.all_have_reported()
 
     @property
     def tasks(self) -> list[Task]:
         """By rank. A job under sbatch or salloc has one, its script."""
-        tasks = self.started()._tasks
-        assert tasks is not None
-        return tasks
+        self.started()
+        assert self._tasks is not None
+        return self._tasks
 
     @property
     def task(self) -> Task:
@@ -92,68 +105,74 @@ class Holder(abc.ABC):
         """The MPS percentage that the only task sees."""
         return self.task.percentage
 
-    def _wait(self, *, until_waiting: bool) -> bool:
-        """True once it has begun; false once it is seen to wait, if that ends the wait."""
-        look = Backoff(first=0.03 if until_waiting else 0.5, longest=2)
-        for waited in ticks(float("inf")):
-            # Read first: a launcher that has just ended may have run its tasks.
-            complaint = self._launcher_complaint()
-            if self._has_started():
-                return True
-            if self._is_over:
-                raise BadInput(f"{self} was ended before it began")
-            if complaint is not None:
-                raise explain(str(self), complaint)
-            if look.is_due() and self._is_held_back(waited) and until_waiting:
-                return self._has_started()
-        raise AssertionError("unreachable")
-
-    def _expect_binding(self) -> None:
-        confined = [node for node in self._roster.nodes.values() if node.confines_devices]
-        if confined and not self._gate.is_script:
-            self._gate.ask_about({gpu.file for node in confined for gpu in node.gpus if gpu.file})
-
-    def _has_started(self) -> bool:
-        if self._tasks is None and not self._is_over and self._gate.all_have_reported():
-            nodes = self._roster.nodes
-            tasks = [
-                Task(
-                    node=nodes.get(env.get("SLURMD_NODENAME", "")),
-                    rank=rank,
-                    env=with_readable_gpus(env, nodes.get(env.get("SLURMD_NODENAME", ""))),
-                    in_step=not self._gate.is_script,
-                    _gate=self._gate,
-                )
-                for rank, env in self._gate.reports().items()
-            ]
-            self._holds = self._record_start(tasks)
-            self._roster.history.holds += self._holds
-            self._tasks = tasks
+    def has_started(self) -> bool:
+        """Puts it into the history the first time that all of its tasks have reported."""
+        if self.phase is Phase.WAITING and self.gate.all_have_reported():
+            tasks = [self._task(rank, env) for rank, env in self.gate.reports().items()]
+            self.holds = self._record_start(tasks)
+            self._company.history.holds += self.holds
+            self._tasks, self.phase = tasks, self.phase.to(Phase.HOLDING)
+            if self._is_dismissed:
+                self.leave(Phase.RELEASED)
         return self._tasks is not None
 
-    def _abandon(self) -> None:
+    def dismiss(self, exit_code: int = 0) -> None:
+        """Tells the tasks to exit, now or as soon as they have reported, and does not wait."""
+        self._is_dismissed = True
+        if self.phase is Phase.HOLDING:
+            self.leave(Phase.RELEASED)
+        self.gate.release(exit_code)
+
+    def leave(self, phase: Phase) -> None:
         """From here on nothing is claimed about what it holds."""
-        history.end(self._holds)
-        self._is_over = True
+        history.end(self.holds)
+        if self.phase is not Phase.ENDED:
+            self.phase = self.phase.to(phase)
 
-    def _tell_to_end(self, exit_code: int = 0) -> None:
-        self._abandon()
-        self._gate.release(exit_code)
-
-    def _wait_for_answer(self) -> None:
+    def wait_for_answer(self) -> None:
         """A task that answers has held its devices all along. One that is gone proves nothing."""
         look = Backoff(first=1, longest=3)
         for _ in ticks(ANSWER_TIMEOUT):
-            if not self._gate.unreleased():
+            if not self.gate.unreleased():
                 return
-            if look.is_due() and (disturbance := self._roster.disturbance()):
+            if look.is_due() and (disturbance := self._company.disturbance()):
                 raise CouldNotCheck(disturbance)
-        silent = [task for task in self._tasks or () if task.rank in self._gate.unreleased()]
+        silent = [task for task in self._tasks or () if task.rank in self.gate.unreleased()]
         where = ", ".join(map(str, silent))
         raise CouldNotCheck(f"{self} was lost: {where} did not answer for {ANSWER_TIMEOUT} s")
 
+    def _wait(self, *, until_waiting: bool) -> bool:
+        """True once it has begun; false once it is seen to wait, if that ends the wait."""
+        look = Backoff(first=0.03 if until_waiting else _FIRST_LOOK, longest=2)
+        for waited in ticks(float("inf")):
+            # Read first: a launcher that has just ended may have run its tasks.
+            complaint = self._complaint()
+            if self.has_started():
+                return True
+            if self.phase not in ACTIVE:
+                raise BadInput(f"{self} was ended before it began")
+            if complaint is not None:
+                self.turned_away(answers.read(complaint))
+            elif look.is_due() and self._is_held_back(waited) and until_waiting:
+                return self.has_started()
+        raise AssertionError("unreachable")
+
+    def turned_away(self, answer: answers.Answer) -> None:
+        """Raises for a submission that got this answer instead of running, unless it is mended."""
+        raise answer.error(str(self))
+
+    def _task(self, rank: int, env: dict[str, str]) -> Task:
+        node = self._company.provider.inventory.nodes.get(env.get("SLURMD_NODENAME", ""))
+        return Task(node, rank, with_readable_gpus(env, node), not self.gate.is_script, self.gate)
+
+    def _expect_binding(self) -> None:
+        nodes = self._company.provider.inventory.nodes.values()
+        confined = [node for node in nodes if node.confines_devices]
+        if confined and not self.gate.is_script:
+            self.gate.ask_about({gpu.file for node in confined for gpu in node.gpus if gpu.file})
+
     @abc.abstractmethod
-    def _launcher_complaint(self) -> str | None:
+    def _complaint(self) -> str | None:
         """What srun or salloc wrote, once it has ended."""
 
     @abc.abstractmethod
@@ -162,22 +181,3 @@ class Holder(abc.ABC):
 
     @abc.abstractmethod
     def _record_start(self, tasks: list[Task]) -> list[history.Hold]: ...
-
-
-def explain(what: str, complaint: str) -> AtfError:
-    """The error for a submission that ended with this complaint instead of running."""
-    complaint = complaint.strip() or "(it gave no reason)"
-    if _WORK_FOLDER.search(complaint):
-        return WorkFolderUnseen(
-            f"{what} cannot use the work folder on its node. Name one that the nodes can read and "
-            f"write with --atf-workdir. Slurm said: {complaint}"
-        )
-    launching = _BROKEN_LAUNCH.search(complaint) and not _TURNED_DOWN.search(complaint)
-    if is_unreachable(complaint) and not launching:
-        return ControllerDown(f"the controller does not answer: {complaint}")
-    if launching:
-        return CouldNotCheck(f"{what} could not be launched: {complaint}")
-    for pattern, cure in _POLICY.items():
-        if re.search(pattern, complaint):
-            return Forbidden(f"the site does not allow {what}. {cure} Slurm said: {complaint}")
-    return Refused(f"{what} was refused: {complaint}")

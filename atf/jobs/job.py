@@ -3,62 +3,68 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 import shlex
 import subprocess
-from typing import TYPE_CHECKING
+import time
+from collections.abc import Callable
 
-from atf.cluster.polling import happens, ticks
-from atf.errors import BadInput, CouldNotCheck, NotApplicable, Wrong
+from atf.cluster.polling import ticks
+from atf.errors import BadInput, Barred, CouldNotCheck, NotApplicable, Wrong
+from atf.jobs import neighbours
 from atf.jobs.gate import Gate
-from atf.jobs.holder import ANSWER_TIMEOUT, Holder, explain
+from atf.jobs.holder import ANSWER_TIMEOUT, Company, Holder
 from atf.jobs.queue_watch import QueueWatch
+from atf.jobs.state import Phase
 from atf.jobs.step import Step
 from atf.jobs.task import Task
 from atf.rules.history import Hold
 from atf.rules.request import Option, Request
-from atf.slurm import queries
+from atf.slurm import answers, queries
 from atf.slurm.gres import Allocation
 from atf.slurm.records import JobRecord
 
-if TYPE_CHECKING:
-    from atf.jobs.roster import Roster
+_TOO_MANY_JOBS = re.compile(r"MaxSubmitJob|GrpSubmitJob")
 
 
 class Job(Holder):
     """Made by `Cluster.sbatch`, `srun` or `salloc`. It holds what it gets until it is released."""
 
-    def __init__(self, roster: Roster, command: str, request: Request, gate: Gate) -> None:
-        super().__init__(roster, request, gate)
+    def __init__(
+        self, company: Company, command: str, request: Request, gate: Gate, *, as_typed: bool
+    ) -> None:
+        super().__init__(company, request, gate)
         self.command = command
         """`sbatch`, `srun` or `salloc`."""
-        self._id: str | None = None
-        self._launcher: subprocess.Popen[str] | None = None
-        self._noted: int | None = None
-        self._component: int | None = None
-        self._steps: list[Step] = []
-        self._record: JobRecord | None = None
-        self._endings_before = roster.endings
-        self._watch = QueueWatch(self)
-        self._is_suspended = False
-        self._is_released = False
-        self._ending: str | None = None
+        self.as_typed = as_typed
+        self.steps: list[Step] = []
+        self.component: int | None = None
+        self.launcher: subprocess.Popen[str] | None = None
+        self.relaunch: Callable[[], None] | None = None
+        self.noted: int | None = None
+        """The place of its command in the history."""
+        self.last_record: JobRecord | None = None
+        self._slurm = company.provider.slurm
+        self._seen_running = 0.0
+        self._endings_before = company.endings
+        self._watch = QueueWatch(company, self)
 
     @property
     def id(self) -> str:
         """As Slurm's commands take it: `12`, or `12_0` in an array, or `12+1` for a component."""
-        return self._id or self.record.id
+        return self.known_id or self.record.id
 
     @property
     def record(self) -> JobRecord:
         """What the controller says of the job now."""
         for _ in ticks(ANSWER_TIMEOUT, first=0.02, longest=1):
-            complaint = self._launcher_complaint()
-            if record := self._find_record():
+            complaint = self._complaint()
+            if record := self.find_record():
                 return record
-            if self._id:
+            if self.known_id:
                 break
             if complaint is not None:
-                raise explain(str(self), complaint)
+                self.turned_away(answers.read(complaint))
         raise CouldNotCheck(f"the controller does not know {self}")
 
     @property
@@ -68,7 +74,7 @@ class Job(Holder):
     @property
     def allocations(self) -> dict[str, Allocation]:
         """What the controller gave the job, by the name of the node."""
-        return {hold.node.name: hold.allocation for hold in self.started()._holds}
+        return {hold.node.name: hold.allocation for hold in self.started().holds}
 
     @property
     def allocation(self) -> Allocation:
@@ -79,7 +85,7 @@ class Job(Holder):
 
     def pending_reason(self) -> str:
         """Why the job waits, once the scheduler has said. Raises Wrong if it does not wait."""
-        for _ in ticks(self._roster.provider.site.queue_wait, first=0.05, longest=1):
+        for _ in ticks(self._company.provider.site.queue_wait, first=0.05, longest=1):
             record = self.record
             if record.state != "PENDING":
                 raise Wrong(f"{self} should wait, but is {record.state}")
@@ -89,13 +95,13 @@ class Job(Holder):
 
     def step(self, **options: Option) -> Step:
         """Has the job's script call srun with these options. Does not wait for the step."""
-        request = Request.of(het_group=self._component, **options)
+        request = Request.of(het_group=self.component, **options)
         if "cpus" in options and not request.has("ntasks", "ntasks-per-node", "ntasks-per-gpu"):
             # One task a node. Left to itself, srun starts as many as fill the job's CPUs.
             nodes = request.options.get("nodes", str(len(self.allocations)))
             request = request.with_defaults({"ntasks": nodes})
-        self._steps.append(Step(self, request, self.tasks[0]))
-        return self._steps[-1]
+        self.steps.append(Step(self._company, self.started(), request, self.steps))
+        return self.steps[-1]
 
     def work(self) -> list[Task]:
         """The job's tasks under srun. Otherwise those of a plain `srun`, launched now."""
@@ -103,105 +109,147 @@ class Job(Holder):
 
     def release(self, exit_code: int = 0) -> None:
         """Ends the job's steps, lets its script exit, and waits until the job has ended."""
-        self.started()
-        if not self._is_over:
-            self._roster.before_ending(["scancel", self.id])
-            self._roster.release([self], exit_code)
+        if self.started().phase in (Phase.HOLDING, Phase.SUSPENDED):
+            self._company.before_ending(["scancel", self.id])
+            self._company.release([self], exit_code)
 
     def cancel(self) -> None:
         """Calls scancel, and waits until the job has ended."""
-        self._roster.before_ending(["scancel", self.id])
-        self._roster.cancel([self])
+        self._company.before_ending(["scancel", self.id])
+        self._company.cancel([self])
 
     def suspend(self) -> None:
         """Needs an operator's rights; without them the test is skipped."""
         self._control("suspend")
-        self._is_suspended = True
+        self.phase = self.phase.to(Phase.SUSPENDED)
 
     def resume(self) -> None:
         self._control("resume")
-        self._is_suspended = False
+        self.phase = self.phase.to(Phase.HOLDING)
 
     def requeue(self) -> None:
         """Sends a batch job of `requeue=True` back to the queue, where it stays held."""
         self.started()
-        self._roster.before_ending(None)
-        for holder in (*self._steps, self):
-            holder._abandon()
+        self._company.before_ending(None)
+        for holder in (*self.steps, self):
+            holder.leave(Phase.ABANDONED)
         self._control("requeuehold")
         if not any(self.state == "PENDING" for _ in ticks(ANSWER_TIMEOUT, 0.02, 1)):
             raise CouldNotCheck(f"{self} is still {self.state} after it was requeued")
 
+    def preempted(self) -> Job:
+        """Waits until Slurm has cancelled, requeued or suspended the job for another.
+
+        Call it once that other job has started. Raises Wrong if this one goes on running.
+        """
+        self.started()
+        for _ in ticks(ANSWER_TIMEOUT, first=0.05, longest=1):
+            record = self.record
+            was_chosen = record.fields.get("PreemptTime", "None") != "None"
+            if record.state in ("PREEMPTED", "SUSPENDED", "PENDING", "REQUEUED") or (
+                was_chosen and record.state != "RUNNING"
+            ):
+                if record.state != "SUSPENDED":  # which keeps its devices
+                    self.disown()
+                self.phase = self.phase.to(Phase.PREEMPTED)
+                self._company.before_ending(None)
+                return self
+        raise Wrong(f"{self} should have been preempted, but is {record.state}")
+
+    def disown(self) -> None:
+        """For a job that Slurm ended: it held its devices only while it was seen to run."""
+        for hold in (hold for holder in (self, *self.steps) for hold in holder.holds):
+            hold.end = max(hold.start, min(hold.end or self._seen_running, self._seen_running))
+
     def __str__(self) -> str:
-        return f"job {self._id or '`' + shlex.join([self.command, *self._request.argv]) + '`'}"
+        return f"job {self.known_id or '`' + shlex.join([self.command, *self.request.argv]) + '`'}"
 
-    @property
-    def _should_be_running(self) -> bool:
-        # One that was released runs until it answers.
-        return not self._is_over or (self._is_released and bool(self._gate.unreleased()))
+    def identify(self, job_id: str) -> None:
+        if self.known_id is None and self.noted is not None:
+            self._company.history.annotate(self.noted, f"job {job_id}")
+        self.known_id = self.known_id or job_id
 
-    def _tell_to_end(self, exit_code: int = 0) -> None:
-        self._is_released = True
-        super()._tell_to_end(exit_code)
+    def find_record(self) -> JobRecord | None:
+        if self.known_id is None:
+            for row in queries.queue(self._slurm, "--states=all", f"--name={self.gate.name}"):
+                self.identify(row.id)
+        asked = time.monotonic()
+        records = queries.jobs(self._slurm, self.known_id, own=True) if self.known_id else []
+        if records:
+            self.keep(records[0], asked)
+        return records[0] if records else None
+
+    def keep(self, record: JobRecord, asked: float) -> None:
+        self.last_record = record
+        if record.state == "RUNNING":
+            self._seen_running = asked
+
+    def turned_away(self, answer: answers.Answer) -> None:
+        if answer.kind is answers.Kind.NOT_ANSWERED and self.relaunch and not self.known_id:
+            relaunch, self.relaunch = self.relaunch, None
+            return relaunch()
+        provider = self._company.provider
+        expect, said = provider.site.expect, answer.text
+        if expect and (policy := expect.barring(self.request.options, said)):
+            if self.as_typed:
+                raise Barred(f"the site does not allow {self}. Slurm said: {said}")
+            raise NotApplicable(f"{expect.path.name} says that the site refuses {policy}")
+        limit = _TOO_MANY_JOBS.search(said) if answer.kind is answers.Kind.FORBIDDEN else None
+        is_our_need = limit and not self.as_typed
+        if is_our_need and neighbours.fill_the_users_limit(provider, self._company.jobs):
+            raise NotApplicable("needs more jobs at once than MaxSubmitJobs allows one user")
+        return super().turned_away(answer)
 
     def _control(self, verb: str) -> None:
         argv = ["scontrol", verb, self.started().id]
-        self._roster.history.note(argv)
-        result = self._roster.slurm.run(argv)
-        if "permission denied" in result.stderr + result.stdout:
+        self._company.history.note(argv)
+        result = self._slurm.run(argv)
+        if not result.ok and "permission denied" in result.stderr + result.stdout:
             raise NotApplicable(f"this user may not {verb} jobs")
         if not result.ok:
             raise CouldNotCheck(str(result))
 
-    def _identify(self, job_id: str) -> None:
-        if self._id is None and self._noted is not None:
-            self._roster.history.annotate(self._noted, f"job {job_id}")
-        self._id = self._id or job_id
-
-    def _find_record(self) -> JobRecord | None:
-        slurm = self._roster.slurm
-        if self._id is None:
-            for row in queries.queue(slurm, "--states=all", f"--name={self._gate.name}"):
-                self._identify(row.id)
-        records = queries.jobs(slurm, self._id) if self._id else []
-        self._record = records[0] if records else self._record
-        return records[0] if records else None
-
     def _wait(self, *, until_waiting: bool) -> bool:
-        self._watch = QueueWatch(self)
+        self._watch = QueueWatch(self._company, self)
         return super()._wait(until_waiting=until_waiting)
 
     def _is_held_back(self, waited: float) -> bool:
-        return self._watch.is_held_back(waited)
+        record = self.find_record()
+        if record is None or record.state != "PENDING":
+            self._watch.check_launch(record, waited, is_batch=self.launcher is None)
+            return False
+        # A reason from before the test last freed something says nothing about now.
+        return self._watch.finds_no_room(record, waited) and (
+            self._watch.has_seen_a_pass or self._endings_before == self._company.endings
+        )
 
-    def _launcher_complaint(self) -> str | None:
-        has_ended = self._launcher is not None and self._launcher.poll() is not None
-        return self._gate.read("log") if has_ended else None
-
-    def _wait_for_launcher(self) -> None:
-        """It usually ends just after its job does, and is cheaper to watch than the controller."""
-        happens(lambda: self._launcher is None or self._launcher.poll() is not None, 1)
+    def _complaint(self) -> str | None:
+        has_ended = self.launcher is not None and self.launcher.poll() is not None
+        return self.gate.read("log") if has_ended else None
 
     def _record_start(self, tasks: list[Task]) -> list[Hold]:
-        self._identify(tasks[0].env["SLURM_JOB_ID"])
-        provider = self._roster.provider
+        self.identify(tasks[0].env["SLURM_JOB_ID"])
+        provider = self._company.provider
         provider.queue_patience.regain()
         provider.has_run_a_job = True
+        if self._is_dismissed:  # it may be gone by now, and only had to run
+            return []
         if self.command == "salloc":
             tasks[0] = dataclasses.replace(tasks[0], node=None)
-        record = self.record
+        # Only a record from after the gate's report shows that the two are of the same run.
+        is_fresh = self._seen_running > self.gate.reported_at
+        record = self.last_record if is_fresh and self.last_record else self.record
         if record.state not in ("RUNNING", "CONFIGURING"):
             raise CouldNotCheck(f"{self} on {', '.join(record.nodes)} is {record.state} already")
         if not record.allocations:
             raise CouldNotCheck(f"cannot tell what {self} was given:\n{record.text}")
         ran_on = {task.env.get("SLURMD_NODENAME") for task in tasks if self.command != "salloc"}
-        if not self._component and not ran_on <= set(record.allocations):
+        if not self.component and not ran_on <= set(record.allocations):
             raise Wrong(f"{self} runs on {ran_on}, but was given {set(record.allocations)}")
         holds = []
         for name, allocation in record.allocations.items():
-            if name not in self._roster.nodes:
+            if not (node := provider.inventory.nodes.get(name)):
                 raise CouldNotCheck(f"{self} was given {name}, which is not a node of this run")
-            node = self._roster.nodes[name]
-            here = [task for task in tasks if task.node is node and not self._component]
-            holds.append(Hold(self.id, node, self._request, here, allocation))
+            here = [task for task in tasks if task.node is node and not self.component]
+            holds.append(Hold(self.id, node, self.request, here, allocation))
         return holds

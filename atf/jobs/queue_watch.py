@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-import re
-from typing import TYPE_CHECKING
+import dataclasses
+from collections.abc import Iterable
 
-from atf.errors import CouldNotCheck, Forbidden, Wrong
-from atf.slurm import queries
-from atf.slurm.records import FINAL_STATES, JobRecord
+from atf.errors import CouldNotCheck, Forbidden, NotApplicable, Wrong
+from atf.jobs import neighbours, pending
+from atf.jobs.holder import Company, Holder
+from atf.jobs.state import Phase
+from atf.slurm import hostlist, queries
+from atf.slurm.records import FINAL_STATES, JobRecord, NodeRecord
 
-if TYPE_CHECKING:
-    from atf.jobs.job import Job
-
-# Reasons that only an administrator can lift.
-HOPELESS = re.compile(
-    r"Partition(Config|Down|Inactive|NodeLimit|TimeLimit)|BadConstraints|Invalid(Account|QOS)"
-    r"|(Account|QOS)NotAllowed|DependencyNeverSatisfied|JobHeld\w+|\w*(launch_failed|held)\w*"
-    r"|(Assoc|QOS)Max\w*Per(Job|Node)\w*|QOSMin\w+|MaxMemPerLimit|ReservationDeleted"
-)
 _LAUNCH_TIMEOUT = 60
 # The first may have begun before the nodes were quiet. The second saw them as they are.
 _DECISIVE_PASSES = 2
@@ -26,83 +20,94 @@ _DECISIVE_PASSES = 2
 class QueueWatch:
     """One wait for one job. The test is blocked meanwhile, so none of its jobs is going to end."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._roster = job._roster
+    def __init__(self, company: Company, job: Holder) -> None:
+        self._job, self._ours, self._provider = job, company.jobs, company.provider
         self._evaluations: list[str] = []
         self._left_queue_at: float | None = None
 
-    def is_held_back(self, waited: float) -> bool:
-        """Whether the scheduler finds no room for the job beside the test's own."""
-        record = self._job._find_record()
-        if record is None or record.state != "PENDING":
-            self._check_launch(record, waited)
-            return False
-        said = f"{self._job} is pending with reason {record.reason}"
-        if HOPELESS.fullmatch(record.reason):
+    @property
+    def has_seen_a_pass(self) -> bool:
+        """Whether the scheduler has looked at the job anew during this wait."""
+        return len(self._evaluations) > 1
+
+    def finds_no_room(self, record: JobRecord, waited: float) -> bool:
+        """Whether a pending job waits for nothing but the test's own."""
+        provider, reason = self._provider, record.reason
+        said = f"{self._job} is pending with reason {reason}"
+        if pending.HOPELESS.fullmatch(reason):
             raise Forbidden(f"{said}, which waiting does not cure")
-        if record.reason == "None" and waited < 5:
+        if pending.PER_USER.match(reason) and neighbours.fill_the_users_limit(provider, self._ours):
+            raise NotApplicable(f"needs more at once than the site allows one user ({reason})")
+        if reason == "None" and waited < 5:
             return False
-        nodes = record.requested_nodes or list(self._roster.nodes)
-        states = queries.nodes(self._roster.slurm, nodes)
-        troubles = [state.trouble for state in states.values() if state.trouble]
+        nodes = record.requested_nodes or list(provider.inventory.nodes)
+        states = queries.nodes(provider.slurm, nodes).values()
+        troubles = [state.trouble for state in states if state.trouble]
         if troubles and (record.requested_nodes or len(troubles) == len(states)):
             raise CouldNotCheck(f"{said}: {'; '.join(troubles)}")
-        busy = self._roster.used_by_others(states.values())
-        if busy or not self._is_about_resources(record):
+        if busy := neighbours.taken(provider, self._ours, states):
+            said += f", on busy {hostlist.compress(busy)}"
+        is_ours = not busy and self._is_about_resources(reason)
+        if not is_ours:
             self._evaluations.clear()
-            self._check_patience(f"{said}, on busy {', '.join(busy[:8])}" if busy else said, waited)
-            return False
-
-        evaluated = record.fields.get("LastSchedEval", "")
-        if evaluated not in self._evaluations:
+        elif (evaluated := record.fields.get("LastSchedEval", "")) not in self._evaluations:
             self._evaluations.append(evaluated)
-        passes = len(self._evaluations) - 1
-        if passes >= _DECISIVE_PASSES and record.reason == "Resources":
-            if self._roster.visitors(nodes):
-                self._evaluations.clear()
-            else:
-                raise Wrong(f"{said} and will never start: nobody else uses {', '.join(nodes[:8])}")
-        self._check_patience(said, waited)
-        # A reason from before the test last freed something says nothing about now.
-        return passes > 0 or self._job._endings_before == self._roster.endings
-
-    def _is_about_resources(self, record: JobRecord) -> bool:
-        ours_ahead = self._roster.jobs[: self._roster.jobs.index(self._job)]
-        behind_ours = any(not job.has_run and not job._is_over for job in ours_ahead)
-        return record.reason == "Resources" or (record.reason == "Priority" and behind_ours)
-
-    def _check_patience(self, said: str, waited: float) -> None:
-        provider = self._roster.provider
+        if len(self._evaluations) > _DECISIVE_PASSES and reason == "Resources":
+            if not neighbours.visitors(provider, self._ours, nodes):
+                alone = f"nobody else uses {hostlist.compress(nodes)}"
+                raise Wrong(f"{said} and will never start: {alone}. {self._why(record, states)}")
+            self._evaluations.clear()
         if waited > provider.queue_patience.seconds:
             provider.queue_patience.lose()
-            raise CouldNotCheck(f"{said}, after {waited:.0f} s. --atf-queue-wait allows longer.")
+            raise CouldNotCheck(f"{said}, after {waited:.0f} s. {self._why(record, states)}")
         if waited > 2:
             provider.progress(f"{said} ({waited:.0f} of {provider.queue_patience.seconds:.0f} s)")
+        return is_ours
 
-    def _check_launch(self, record: JobRecord | None, waited: float) -> None:
+    def check_launch(self, record: JobRecord | None, waited: float, *, is_batch: bool) -> None:
+        """Raises if a job that has left the queue will not reach its gate."""
         if self._left_queue_at is None:
             self._left_queue_at = waited
-        if self._job._gate.all_have_reported():
+        if self._job.gate.all_have_reported():
             return
-        output = self._job._gate.read("log").strip()
+        output = self._job.gate.read("log").strip()
         where = f" on {', '.join(record.nodes)}" if record and record.nodes else ""
-        if record and record.state in FINAL_STATES and self._job._launcher is None:
+        if record and record.state in FINAL_STATES and is_batch:
             hint = "It wrote nothing: if that node cannot see the work folder, set --atf-workdir."
             raise CouldNotCheck(
                 f"{self._job} ended{where} as {record.state} (reason {record.reason}) "
                 f"before it reported. {output or hint}"
             )
         if record and waited > 1:
-            states = queries.nodes(self._roster.slurm, record.nodes).values()
+            states = queries.nodes(self._provider.slurm, record.nodes).values()
             if troubles := [state.trouble for state in states if state.trouble]:
                 raise CouldNotCheck(f"{self._job} cannot begin: {'; '.join(troubles)}")
         # A node may have to be powered up first, or run a long Prolog.
-        limit = max(_LAUNCH_TIMEOUT, self._roster.provider.site.queue_wait)
+        limit = max(_LAUNCH_TIMEOUT, self._provider.site.queue_wait)
         if waited - self._left_queue_at > limit:
             state = record.state if record else "unknown to the controller"
             raise CouldNotCheck(
-                f"{self._job} is {state}{where} but silent for {limit:.0f} s. {output}"
+                f"{self._job} is {state}{where} but silent for {limit:.0f} s. "
+                f"For a slow boot or Prolog, --atf-queue-wait allows longer. {output}"
             )
         if waited - self._left_queue_at > 5:
-            self._roster.provider.progress(f"{self._job} is being launched{where}")
+            self._provider.progress(f"{self._job} is being launched{where}")
+
+    def _is_about_resources(self, reason: str) -> bool:
+        ahead = self._ours[: self._ours.index(self._job)]
+        is_behind_ours = any(job.phase is Phase.WAITING and not job.has_run for job in ahead)
+        return reason == "Resources" or (is_behind_ours and bool(pending.BEHIND.match(reason)))
+
+    def _why(self, record: JobRecord, states: Iterable[NodeRecord]) -> str:
+        known = self._provider.inventory.nodes
+        nodes = [dataclasses.replace(known[s.name], record=s) for s in states if s.name in known]
+        causes = pending.explain(record, nodes, queries.reservations(self._provider.slurm))
+        cures = dict.fromkeys(_CURES[cause.kind] for cause in causes if cause.kind in _CURES)
+        return " ".join([*(f"{cause}." for cause in causes[:3]), *cures])
+
+
+_CURES = {
+    pending.Kind.BUSY: "--atf-queue-wait allows a longer wait.",
+    pending.Kind.RESERVED: "--atf-reservation=NAME runs inside a reservation that you may use.",
+    pending.Kind.LIMIT: "Try another --atf-account or --atf-qos, or end your other jobs.",
+}

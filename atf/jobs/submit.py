@@ -2,37 +2,54 @@
 
 from __future__ import annotations
 
+import re
 import shlex
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
 
+from atf.cluster.polling import ticks
 from atf.errors import BadInput, CouldNotCheck
 from atf.jobs.gate import Gate
-from atf.jobs.holder import SHOW_AND_HOLD, explain
+from atf.jobs.holder import SHOW_AND_HOLD
 from atf.jobs.job import Job
+from atf.jobs.roster import Roster
+from atf.jobs.state import Phase
 from atf.rules.request import Request
-
-if TYPE_CHECKING:
-    from atf.jobs.roster import Roster
+from atf.slurm import queries
+from atf.slurm.answers import Answer, Kind, read
+from atf.slurm.commands import CommandTimeout
 
 _OURS = ("job-name", "comment", "chdir", "output", "wrap", "array")
+_MEMORY_OPTIONS = ("mem", "mem-per-cpu", "mem-per-gpu")
 _MEGABYTES_PER_CPU = 256
+# How long a busy controller may take over a request, after it has answered a later one.
+_LATE_SECONDS = 2
 
 
-def batch(roster: Roster, request: Request, inside: Job | None) -> Job:
-    job = _new_job(roster, "sbatch", request)
-    script = f"exec {shlex.join(job._gate.argv)}"
-    job._identify(_sbatch([job], _arguments(roster, job), script, inside))
+def batch(roster: Roster, request: Request, inside: Job | None, *, as_typed: bool) -> Job:
+    job = _new_job(roster, "sbatch", request, as_typed=as_typed)
+    script = f"exec {shlex.join(job.gate.argv)}"
+    job.identify(_sbatch(roster, [job], lambda: _arguments(roster, job), script, inside=inside))
     return job
 
 
-def interactive(roster: Roster, command: str, request: Request) -> Job:
-    job = _new_job(roster, command, request)
-    gate = job._gate
+def interactive(roster: Roster, command: str, request: Request, *, as_typed: bool) -> Job:
+    job = _new_job(roster, command, request, as_typed=as_typed)
+    gate = job.gate
     repeat = [command, *_public(roster, job), "sh", "-c", SHOW_AND_HOLD]
-    job._noted = roster.history.note(repeat, background=True)
-    argv = [command, *_arguments(roster, job), *gate.argv]
-    job._launcher = roster.slurm.spawn(argv, log=gate.log, cwd=gate.folder)
+    job.noted = roster.history.note(repeat, background=True)
+
+    def launch() -> None:
+        argv = [command, *_arguments(roster, job), *gate.argv]
+        job.launcher = roster.slurm.spawn(argv, log=gate.log, cwd=gate.folder)
+
+    def relaunch() -> None:
+        # An allocation that was made all the same has nobody to launch its tasks.
+        roster.slurm.cancel([lost] if (lost := _find_unanswered(roster, gate)) else [])
+        gate.rename()
+        launch()
+
+    job.relaunch = relaunch
+    launch()
     return job
 
 
@@ -40,87 +57,118 @@ def array(roster: Roster, count: int, request: Request) -> list[Job]:
     if count < 1:
         raise BadInput(f"an array has 1 job or more, not {count}")
     jobs = [_new_job(roster, "sbatch", request) for _ in range(count)]
-    cases = (f"{index}) exec {shlex.join(job._gate.argv)} ;;" for index, job in enumerate(jobs))
+    cases = (f"{index}) exec {shlex.join(job.gate.argv)} ;;" for index, job in enumerate(jobs))
     script = "\n".join(["case $SLURM_ARRAY_TASK_ID in", *cases, "esac"])
     indices = [f"--array=0-{count - 1}"]
-    array_id = _sbatch(jobs, indices + _arguments(roster, jobs[0]), script, extra=indices)
+    whole = _sbatch(roster, jobs, lambda: indices + _arguments(roster, jobs[0]), script, indices)
     for index, job in enumerate(jobs):
-        job._identify(f"{array_id}_{index}")
+        job.identify(f"{whole}_{index}")
     return jobs
 
 
 def heterogeneous(roster: Roster, requests: Sequence[Request]) -> list[Job]:
     jobs = [_new_job(roster, "sbatch", requests[0])]
-    jobs += [_new_job(roster, "sbatch", request, jobs[0]._gate) for request in requests[1:]]
-    arguments = [word for job in jobs for word in (":", *_arguments(roster, job))][1:]
+    jobs += [_new_job(roster, "sbatch", request, jobs[0].gate) for request in requests[1:]]
+
+    def arguments() -> list[str]:
+        return [word for job in jobs for word in (":", *_arguments(roster, job))][1:]
+
     others = [word for job in jobs[1:] for word in (":", *_public(roster, job))]
-    leader = _sbatch(jobs, arguments, f"exec {shlex.join(jobs[0]._gate.argv)}", extra=others)
+    leader = _sbatch(roster, jobs, arguments, f"exec {shlex.join(jobs[0].gate.argv)}", others)
     for index, job in enumerate(jobs):
-        job._component = index
-        job._identify(f"{leader}+{index}")
+        job.component = index
+        job.identify(f"{leader}+{index}")
     return jobs
 
 
-def _new_job(roster: Roster, command: str, request: Request, gate: Gate | None = None) -> Job:
+def _new_job(
+    roster: Roster, command: str, request: Request, gate: Gate | None = None, as_typed: bool = False
+) -> Job:
     if taken := [name for name in _OURS if request.has(name)]:
         raise BadInput(f"atf sets --{taken[0]} itself")
-    gate = gate or Gate(roster.provider.workspace, is_script=command != "srun")
-    job = Job(roster, command, request.with_defaults(_memory(roster, request)), gate)
-    roster.jobs.append(job)
-    return job
+    gate = gate or roster.new_gate(is_script=command != "srun")
+    request = request if as_typed else request.with_defaults(_memory(roster, request))
+    roster.jobs.append(Job(roster, command, request, gate, as_typed=as_typed))
+    return roster.jobs[-1]
 
 
 def _memory(roster: Roster, request: Request) -> dict[str, str]:
     """A small amount, since many sites give a job that names none the whole node's."""
-    named = request.options.get("nodelist", "").split(",")
-    nodes = [roster.nodes[name] for name in named if name in roster.nodes]
-    amounts = [n.memory // n.cpus for n in nodes or roster.nodes.values() if n.tracks_memory]
-    if not amounts or request.has("mem", "mem-per-cpu", "mem-per-gpu"):
+    known, named = roster.provider.inventory.nodes, request.options.get("nodelist", "").split(",")
+    nodes = [known[name] for name in named if name in known] or known.values()
+    amounts = [node.memory // node.cpus for node in nodes if node.tracks_memory]
+    if not amounts or request.with_defaults(roster.provider.site.job_options).has(*_MEMORY_OPTIONS):
         return {}
     return {"mem-per-cpu": str(max(1, min(_MEGABYTES_PER_CPU, *amounts)))}
 
 
 def _public(roster: Roster, job: Job) -> list[str]:
     """The options that someone needs to submit the job again."""
-    return job._request.with_defaults(roster.provider.site.options()).argv
+    return job.request.with_defaults(roster.provider.placement()).argv
 
 
 def _arguments(roster: Roster, job: Job) -> list[str]:
-    gate = job._gate
-    options = {**roster.provider.job_options(), "job-name": gate.name, "chdir": str(gate.folder)}
+    gate, provider = job.gate, roster.provider
+    options = {**provider.job_options(), "job-name": gate.name, "chdir": str(gate.folder)}
+    if job.as_typed and "time" not in provider.site.job_options:
+        del options["time"]
+    if job.request.has(*_MEMORY_OPTIONS):  # they exclude each other
+        options = {name: value for name, value in options.items() if name not in _MEMORY_OPTIONS}
     if job.command == "sbatch":
         options["output"] = gate.log.name
-        if not job._request.has("requeue"):
+        if not (job.as_typed or job.request.has("requeue")):
             options["no-requeue"] = ""
-    return job._request.with_defaults(options).argv
+    return job.request.with_defaults(options).argv
 
 
 def _sbatch(
+    roster: Roster,
     jobs: list[Job],
-    arguments: list[str],
+    arguments: Callable[[], list[str]],
     body: str,
-    inside: Job | None = None,
     extra: Sequence[str] = (),
+    inside: Job | None = None,
 ) -> str:
     first = jobs[0]
-    roster, script = first._roster, first._gate.folder / "script"
-    script.write_text(f"#!/bin/sh\n{body}\n")
     repeat = ["sbatch", *_public(roster, first), *extra, "--wrap", SHOW_AND_HOLD]
-    first._noted = roster.history.note(
-        repeat, comment=f"in job {inside.started().id}" if inside else ""
-    )
-    argv = ["sbatch", "--parsable", *arguments, str(script)]
-    if inside:
-        result = inside.tasks[0].spawn(argv, scrub=True).wait()
-    else:
-        result = roster.slurm.run(argv, cwd=script.parent)
-    if not result.ok:
-        for job in jobs:
-            job._is_over = True
-        raise explain(str(first), result.stderr)
-    # A site's submit filter may print lines of its own. After the id may come `;cluster`.
-    ids = (line.partition(";")[0] for line in reversed(result.stdout.split("\n")))
-    job_id = next(filter(str.isdecimal, ids), None)
+    first.noted = roster.history.note(repeat, f"in job {inside.started().id}" if inside else "")
+    for _ in range(2):
+        job_id, answer = _submit(roster, first.gate, arguments(), body, inside)
+        if answer.kind is not Kind.NOT_ANSWERED or (job_id := _find_unanswered(roster, first.gate)):
+            break
+        first.gate.rename()
     if job_id is None:
+        for job in jobs:
+            job.leave(Phase.ENDED)
+        first.turned_away(answer)
+    return str(job_id)
+
+
+def _submit(
+    roster: Roster, gate: Gate, arguments: list[str], body: str, inside: Job | None
+) -> tuple[str | None, Answer]:
+    script = gate.folder / "script"
+    # A submission that was given up for lost may yet arrive, and must then keep out of the gate.
+    script.write_text(f"#!/bin/sh\n[ -e {shlex.quote(str(gate.void))} ] && exit\n{body}\n")
+    argv = ["sbatch", "--parsable", *arguments, str(script)]
+    try:
+        if inside:
+            result = inside.tasks[0].spawn(argv, scrub=True).wait()
+        else:
+            result = roster.slurm.run(argv, cwd=script.parent)
+    except CommandTimeout as error:
+        return None, Answer(Kind.NOT_ANSWERED, "", str(error))
+    if not result.ok:
+        return None, read(result.stderr)
+    # A site's submit filter may print lines of its own. After the id may come `;cluster`.
+    if not (ids := re.findall(r"^([0-9]+)(?:;.*)?$", result.stdout, re.MULTILINE)):
         raise CouldNotCheck(f"sbatch printed no job id: {result.stdout!r}")
-    return job_id
+    return ids[-1], result.answer
+
+
+def _find_unanswered(roster: Roster, gate: Gate) -> str | None:
+    """The job that a submission made although it got no answer."""
+    for _ in ticks(_LATE_SECONDS, first=0.5, longest=1):
+        for row in queries.queue(roster.slurm, "--states=all", f"--name={gate.name}"):
+            return row.id.replace("+", "_").partition("_")[0]
+    return None

@@ -50,7 +50,7 @@ class Trial:
 
     def end(self) -> None:
         if self.cluster:
-            self.cluster._roster.abandon()
+            self.cluster.roster.abandon()
             if not self.went_well:
                 clusters_of(self.item.config).sandboxes.discard(self.cluster.provider)
 
@@ -68,7 +68,7 @@ class Trial:
         __tracebackhide__ = True
         if error is None or isinstance(error, defects.KnownDefect):
             try:
-                cluster._roster.finish()
+                cluster.roster.finish()
             except AssertionError as leak:
                 error = leak
         self.violations = judge(cluster.history.holds)
@@ -102,12 +102,12 @@ class Trial:
         if isinstance(error.__context__, CouldNotCheck):  # as in pytest.raises(match=...)
             return str(error.__context__)
         with contextlib.suppress(AtfError):
-            if disturbance := cluster._roster.disturbance():
+            if disturbance := cluster.roster.disturbance():
                 return disturbance
             relies_on_idle_nodes = needs_of(self.item).wants_idle_nodes and not self.violations
             if relies_on_idle_nodes and clusters_of(self.item.config).is_attached:
                 nodes = [node.name for node in self.nodes]
-                if visitors := cluster._roster.visitors(nodes, lately=True):
+                if visitors := cluster.roster.visitors(nodes, lately=True):
                     return (
                         f"job {visitors[0]}, which is not this test's, came to {', '.join(nodes)}"
                     )

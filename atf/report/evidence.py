@@ -40,7 +40,9 @@ def gather(
         evidence.nodes = list(dict.fromkeys([*map(str, nodes), *evidence.wrong_gpus]))
         evidence.commands += cluster.history.commands
         evidence.holds = _timeline(holds, violations, now)
-        evidence.job_records = [job._record.text for job in cluster._roster.jobs if job._record]
+        evidence.job_records = [
+            job.last_record.text for job in cluster.roster.jobs if job.last_record
+        ]
         evidence.variables = [
             f"{hold}, {view}: "
             + " ".join(f"{name}={view.env[name]}" for name in GPU_VARIABLES if name in view.env)

@@ -6,7 +6,6 @@ import contextlib
 import os
 import re
 import tempfile
-from collections.abc import Iterable
 from pathlib import Path
 
 from atf.cluster.provider import Provider
@@ -18,8 +17,6 @@ from atf.sandbox import files, network, programs
 from atf.sandbox.control import Control
 from atf.sandbox.keeper import Keeper
 from atf.sandbox.programs import Prefix
-from atf.slurm import queries
-from atf.slurm.records import NodeRecord
 
 _QUEUE_WAIT = 45
 
@@ -35,24 +32,17 @@ class Sandbox(Provider):
     """The folder with slurm.conf, gres.conf and `log/`."""
     keeper: Keeper
     control: Control
+    _STAYS_IDLE = float("inf")
 
     def __init__(self, shape: Shape | None = None, *, prefix: Prefix | None = None) -> None:
         super().__init__(Site(queue_wait=_QUEUE_WAIT))
         self.shape = shape or Shape()
         self._prefix = prefix
-        self._records: dict[str, NodeRecord] = {}
-        self._idle_after_action: int | None = None
 
     @property
     def environment(self) -> dict[str, str]:
         """An environment in which Slurm's commands reach this sandbox."""
         return dict(self.slurm.environment)
-
-    def look_at(self, nodes: Iterable[str], *, anew: bool = False) -> dict[str, NodeRecord]:
-        # Nobody else submits here, so idle nodes stay idle until our next action.
-        if (names := list(nodes)) and (anew or self._idle_after_action != self.slurm.actions):
-            self._remember(queries.nodes(self.slurm))
-        return {name: self._records[name] for name in names if name in self._records}
 
     def restart_controller(self, *flags: str, prefix: Prefix | None = None) -> None:
         """Stops slurmctld, which saves its state, and starts it again."""
@@ -71,15 +61,10 @@ class Sandbox(Provider):
         cleanup.callback(self.workspace.close)
         self.control = Control(self.path, self.shape, used, ports, self.keeper, self._forget)
         self.slurm = self.control.slurm
-        self._remember(self.control.start())
-
-    def _remember(self, records: dict[str, NodeRecord]) -> None:
-        self._records = records
-        is_idle = all(record.states == {"IDLE"} for record in records.values())
-        self._idle_after_action = self.slurm.actions if is_idle else None
+        self.remember(self.control.start())
 
     def _forget(self) -> None:
-        self._idle_after_action = None
+        self.remember({})
         vars(self).pop("inventory", None)
 
 

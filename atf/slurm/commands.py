@@ -10,28 +10,16 @@ import signal
 import subprocess
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 from atf.errors import ControllerDown, CouldNotCheck
+from atf.slurm import answers
 
 COMMAND_TIMEOUT = 60.0
-
-_UNREACHABLE = re.compile(
-    r"Unable to contact slurm controller|Socket timed out|Zero Bytes were transmitted"
-    r"|Connection (refused|reset|timed out)|No route to host|Protocol authentication error"
-    r"|Communication connection failure|Could not establish a configuration source"
-    r"|Unable to establish control(ler)? machine|Slurm backup controller in standby"
-    r"|Unexpected missing socket|Transport endpoint is not connected",
-    re.IGNORECASE,
-)
-
-
-def is_unreachable(message: str) -> bool:
-    """Whether a command's complaint is about reaching Slurm rather than about the request."""
-    return bool(_UNREACHABLE.search(message))
 
 
 @dataclass(frozen=True)
@@ -47,6 +35,10 @@ class Result:
     @property
     def ok(self) -> bool:
         return self.exit_code == 0
+
+    @property
+    def answer(self) -> answers.Answer:
+        return answers.read(self.stderr or self.stdout, ok=self.ok)
 
     def __str__(self) -> str:
         said = (self.stderr or self.stdout).strip()
@@ -80,9 +72,7 @@ class Slurm:
         self.environment = dict(environment)
         self.outage = outage
         self.queries = self._started = 0
-        # A little over the even spacing, so that no second holds one query too many.
-        self._spacing = 1.1 / query_rate if query_rate else 0.0
-        self._next_query = 0.0
+        self._pace = _Pace(query_rate) if query_rate else None
         self._turn = threading.Lock()
         self._on_start = on_start
 
@@ -123,19 +113,29 @@ class Slurm:
             return self._start(argv, subprocess.DEVNULL, output, output, cwd, None)
 
     def query(self, *argv: str, absent: str | None = None) -> str:
-        """The output of a status query; empty if it fails with words that match `absent`."""
+        """The output of a status query. It may fail with words that match `absent`."""
+        return self._insist(argv, absent, self._wait_for_turn)
+
+    def cancel(self, ids: Sequence[str]) -> None:
+        """Has the controller end these jobs. Raises CouldNotCheck if it has not agreed to."""
+        if ids:
+            gone = "already completing or completed|Invalid job id"
+            self._insist(["scancel", "--quiet", *ids], gone, lambda: None)
+
+    def _insist(self, argv: Sequence[str], absent: str | None, before: Callable[[], None]) -> str:
+        """Runs a command that does no harm if it is obeyed twice, until it gets an answer."""
         deadline = time.monotonic() + self.outage
         while True:
-            self._wait_for_turn()
+            before()
             try:
                 result = self.run(argv)
             except CommandTimeout as error:
                 raise ControllerDown(f"the controller does not answer: {error}") from None
             if result.ok:
                 return result.stdout
-            if absent and re.search(absent, result.stderr + result.stdout):
-                return ""
-            if not is_unreachable(result.stderr + result.stdout):
+            if result.answer.kind is not answers.Kind.NOT_ANSWERED:
+                if absent and re.search(absent, result.stderr + result.stdout):
+                    return result.stdout
                 raise CouldNotCheck(str(result))
             if time.monotonic() >= deadline:
                 self.outage = 0.0  # it has had its time: cleaning up must not wait it out again
@@ -144,8 +144,8 @@ class Slurm:
 
     def _wait_for_turn(self) -> None:
         with self._turn:
-            time.sleep(max(0.0, self._next_query - time.monotonic()))
-            self._next_query = time.monotonic() + self._spacing
+            if self._pace:
+                self._pace.wait()
             self.queries += 1
 
     def _start(
@@ -176,6 +176,23 @@ class Slurm:
         if self._on_start:
             self._on_start(process.pid)
         return process
+
+
+class _Pace:
+    """Keeps to a rate in every single second, and on average since the first query."""
+
+    def __init__(self, rate: float) -> None:
+        self._latest: deque[float] = deque(maxlen=max(1, int(rate)))
+        # With a margin, since a command takes a varying time to reach the controller.
+        self._spacing = 1.05 / rate
+        self._due = 0.0
+
+    def wait(self) -> None:
+        is_full = len(self._latest) == self._latest.maxlen
+        in_window = self._latest[0] + self._spacing * len(self._latest) if is_full else 0.0
+        time.sleep(max(0.0, max(self._due, in_window) - time.monotonic()))
+        self._latest.append(time.monotonic())
+        self._due = (self._due or time.monotonic()) + self._spacing
 
 
 def stop(process: subprocess.Popen[str]) -> None:

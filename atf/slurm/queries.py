@@ -1,14 +1,18 @@
-"""The questions that atf puts to the controller. Each costs one status query."""
+"""The questions that atf puts to the controller. Most cost one status query."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import re
+import secrets
+from collections import Counter
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from atf.slurm import hostlist
 from atf.slurm.commands import Slurm
 from atf.slurm.records import (
     FINAL_STATES,
+    NEWLINE,
     JobRecord,
     NodeRecord,
     StepRecord,
@@ -18,8 +22,9 @@ from atf.slurm.records import (
 )
 
 _NO_SUCH_JOB = "Invalid job id"
-# No name, comment or path holds this control character, as they may hold any printable one.
-_SEPARATOR = "\x1f"
+# Names, comments and paths may hold any text, but hardly this.
+_SEPARATOR = f"|{secrets.token_hex(6)}|"
+_HAS_FREE_TEXT = re.compile(r"\n   (Reason|Comment|Extra)=")
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,7 @@ class QueueRow:
     submitted: str
     ended: str
     """Both in ISO format, by the controller's clock."""
+    reason: str
 
     @property
     def has_ended(self) -> bool:
@@ -41,18 +47,40 @@ class QueueRow:
 
 
 def queue(slurm: Slurm, *filters: str) -> list[QueueRow]:
-    """The jobs that `squeue` lists with these options."""
-    columns = _SEPARATOR.join(["%i", "%T", "%j", "%k", "%Z", "%V", "%e"])
-    argv = ["squeue", "--noheader", "--array", f"--format={columns}", *filters]
-    rows = (line.split(_SEPARATOR) for line in slurm.query(*argv, absent=_NO_SUCH_JOB).split("\n"))
-    return [QueueRow(*row) for row in rows if len(row) == 7]
+    """The jobs that `squeue` lists with these options, those of hidden partitions too."""
+    columns = ["%i", "%T", "%j", "%k", "%Z", "%V", "%e", "%r"]
+    layout = _SEPARATOR.join(["", *columns, ""])
+    argv = ["squeue", "--all", "--noheader", "--array", f"--format={layout}", *filters]
+    pieces = slurm.query(*argv, absent=_NO_SUCH_JOB).split(_SEPARATOR)
+    starts = range(1, len(pieces) - len(columns), len(columns) + 1)
+    return [QueueRow(*pieces[start : start + len(columns)]) for start in starts]
 
 
-def jobs(slurm: Slurm, job_id: str) -> list[JobRecord]:
-    """The records under one id: several for an array or a heterogeneous job, none if purged."""
-    return JobRecord.parse_all(
-        slurm.query("scontrol", "--details", "show", "job", job_id, absent=_NO_SUCH_JOB)
-    )
+def jobs(slurm: Slurm, job_id: str | None = None, *, own: bool = False) -> list[JobRecord]:
+    """The records under one id, or all: several for an array or a heterogeneous job.
+
+    Unless we wrote the jobs' names and comments, squeue tells where these end.
+    """
+    which = [job_id] if job_id else []
+    text = slurm.query("scontrol", "--all", "--details", "show", "job", *which, absent=_NO_SUCH_JOB)
+    if not own and ("Comment=" in text or text.count("\n   UserId=") > 1):
+        rows = queue(slurm, "--states=all", *(f"--jobs={each}" for each in which))
+        said = {f"JobName={row.name}" for row in rows} | {f"Comment={row.comment}" for row in rows}
+        for words in sorted((each for each in said if "\n" in each), key=len, reverse=True):
+            text = text.replace(words, words.replace("\n", NEWLINE))
+            # From 25.11 on, the record repeats them in the line that submitted the job.
+            value = words.partition("=")[2]
+            text = text.replace(value, value.replace("\n", NEWLINE)) if "Id=" in value else text
+    return JobRecord.parse_all(text)
+
+
+def jobs_named(slurm: Slurm, names: Collection[str]) -> dict[str, JobRecord]:
+    """From one listing of all jobs, the records of those that alone have one of these names."""
+    text = slurm.query("scontrol", "--all", "--details", "show", "job")
+    found = re.findall(r"^(JobId=\d+ JobName=(\S+)\n(?:   .*\n)+)", text, re.MULTILINE)
+    count = Counter(name for _, name in found)
+    ours = ((name, text) for text, name in found if name in names and count[name] == 1)
+    return {name: record for name, text in ours for record in JobRecord.parse_all(text)}
 
 
 def steps(slurm: Slurm, job_or_step_id: str) -> list[StepRecord]:
@@ -63,11 +91,29 @@ def steps(slurm: Slurm, job_or_step_id: str) -> list[StepRecord]:
 
 def nodes(slurm: Slurm, names: Iterable[str] | None = None) -> dict[str, NodeRecord]:
     """The records of these nodes, or of all."""
-    which = [] if names is None else [hostlist.compress(list(names))]
-    if which == [""]:
+    asked = None if names is None else list(names)
+    if asked == []:
         return {}
-    text = slurm.query("scontrol", "--details", "show", "node", *which, absent="not found")
-    return {record.name: record for record in NodeRecord.parse_all(text)}
+    text = _show_nodes(slurm, asked)
+    records = NodeRecord.parse_all(text)
+    found = {record.name: record for record in records}
+    if not _HAS_FREE_TEXT.search(text):
+        return found
+    # A comment may quote a whole record. Asked for alone, a node's own comes first.
+    known = set(asked or slurm.query("sinfo", "--all", "--Node", "-h", "--format=%N").split())
+    for name, count in Counter(record.name for record in records).items():
+        if count > 1 or name not in known:
+            alone = NodeRecord.parse_all(_show_nodes(slurm, [name]))
+            if alone and (name in known or not asked):
+                found[name] = alone[0]
+            else:
+                del found[name]
+    return found
+
+
+def _show_nodes(slurm: Slurm, names: list[str] | None) -> str:
+    which = [hostlist.compress(names)] if names else []
+    return slurm.query("scontrol", "--all", "--details", "show", "node", *which, absent="not found")
 
 
 def partitions(slurm: Slurm) -> dict[str, dict[str, str]]:
@@ -76,9 +122,17 @@ def partitions(slurm: Slurm) -> dict[str, dict[str, str]]:
     return {fields["PartitionName"]: fields for fields in records}
 
 
-def reservation(slurm: Slurm, name: str) -> dict[str, str]:
-    """The fields of a reservation; empty if there is none of that name."""
-    return parse_fields(slurm.query("scontrol", "show", "reservation", name, absent="not found"))
+def reservations(slurm: Slurm) -> dict[str, dict[str, str]]:
+    text = slurm.query("scontrol", "show", "reservation", absent="No reservations")
+    records = map(parse_fields, split_records(text, "ReservationName"))
+    return {fields["ReservationName"]: fields for fields in records}
+
+
+def topology(slurm: Slurm) -> list[frozenset[str]]:
+    """The nodes under each switch, or in each block."""
+    text = slurm.query("scontrol", "show", "topology")
+    lists = re.findall(r"^(?:Switch|Block)Name=.* Nodes=([^\s(]+)", text, re.MULTILINE)
+    return [frozenset(hostlist.expand(each)) for each in lists]
 
 
 def config(slurm: Slurm) -> dict[str, str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from atf.slurm import hostlist
@@ -17,6 +17,7 @@ FINAL_STATES = frozenset({
 _UNUSABLE = frozenset({
     "DOWN", "DRAIN", "ERROR", "FAIL", "FUTURE", "INVAL", "INVALID_REG", "NOT_RESPONDING", "UNKNOWN",
 })  # fmt: skip
+_RESERVED = frozenset({"MAINTENANCE", "RESERVED"})
 _NULL = frozenset({"", "(null)", "N/A", "None"})
 _KEY = re.compile(r"(?:^|\s+)([A-Za-z][\w:/]*)=")
 # People write these, so they may hold anything that looks like a key. Each ends its line.
@@ -25,26 +26,45 @@ _FREE_TEXT = frozenset({
     "SubmitLine", "SystemComment", "WorkDir",
 })  # fmt: skip
 _NODE_LINE = re.compile(r"^\s+Nodes=(\S+) CPU_IDs=(\S*) Mem=(\d+) GRES=(\S*)", re.MULTILINE)
+NEWLINE = "\0"
+"""Stands for a newline that is known to be part of somebody's text."""
+_JOB_NAME = re.compile(r"(?<= JobName=).*?(?=(?:\n   SLUID=\S+)?\n   UserId=)", re.DOTALL)
+# What every true record has, though a line of somebody's comment may begin like one.
+_MARKS = {
+    "JobId": re.compile(r"\n   JobState="),
+    "NodeName": re.compile(r"\n   CPUAlloc=.*\n   State=", re.DOTALL),
+    "StepId": re.compile(r"\n   State="),
+    "PartitionName": re.compile(r"\n   State="),
+    "ReservationName": re.compile(r"\n   Nodes="),
+}
 
 
 def parse_fields(text: str) -> dict[str, str]:
     """The `Key=value` pairs of one record. Of a key that repeats, the first value counts."""
     fields: dict[str, str] = {}
-    for line in map(str.strip, text.splitlines()):
+    # Slurm indents all of a record's own lines but the first.
+    for line in map(str.strip, re.split(r"\n(?=   +[A-Z])", text.strip())):
         keys = list(_KEY.finditer(line))
         for key, following in zip(keys, [*keys[1:], None], strict=False):
             free = key[1] in _FREE_TEXT or line.startswith("Reason=")
             value = line[key.end() : None if free or not following else following.start()]
-            fields.setdefault(key[1], value.strip())
+            fields.setdefault(key[1], value.strip().replace(NEWLINE, "\n"))
             if free:
                 break
     return fields
 
 
-def split_records(text: str, first_key: str) -> Iterator[str]:
-    """The text of each record, from one line that begins with `first_key` to the next."""
-    pieces = re.split(rf"^(?={first_key}=)", text, flags=re.MULTILINE)
-    return (piece.rstrip() for piece in pieces if piece.startswith(f"{first_key}="))
+def split_records(text: str, first_key: str) -> list[str]:
+    """The text of each record, from a line that begins with `first_key` to the next record."""
+    records: list[str] = []
+    if first_key == "JobId":  # the one free text that comes before a record's own fields
+        text = _JOB_NAME.sub(lambda name: name[0].replace("\n", NEWLINE), text)
+    for piece in re.split(rf"^(?={first_key}=)", text, flags=re.MULTILINE):
+        if piece.startswith(f"{first_key}=") and _MARKS[first_key].search(piece):
+            records.append(piece)
+        elif records:
+            records[-1] += piece
+    return [record.rstrip() for record in records]
 
 
 def parse_config(text: str) -> dict[str, str]:
@@ -66,7 +86,8 @@ class JobRecord:
 
     @classmethod
     def parse_all(cls, text: str) -> list[JobRecord]:
-        return [cls(record, parse_fields(record)) for record in split_records(text, "JobId")]
+        records = split_records(text, "JobId")
+        return [cls(record.replace(NEWLINE, "\\n"), parse_fields(record)) for record in records]
 
     @property
     def id(self) -> str:
@@ -82,6 +103,17 @@ class JobRecord:
         return self.fields["Reason"]
 
     @property
+    def label(self) -> str:
+        """The id as squeue shows it: `12`, `12_3` or `12+1`."""
+        for whole, sign, part in (
+            ("ArrayJobId", "_", "ArrayTaskId"),
+            ("HetJobId", "+", "HetJobOffset"),
+        ):
+            if part in self.fields:
+                return f"{self.fields[whole]}{sign}{self.fields[part]}"
+        return self.id
+
+    @property
     def nodes(self) -> list[str]:
         return _names(self.fields.get("NodeList", ""))
 
@@ -92,9 +124,10 @@ class JobRecord:
     @property
     def allocations(self) -> dict[str, Allocation]:
         """By node, in the job's order of nodes."""
+        own_lines = self.text.partition("\n   MinCPUsNode=")[0]
         return {
             node: Allocation.parse(gres, cpus, int(memory))
-            for nodes, cpus, memory, gres in _NODE_LINE.findall(self.text)
+            for nodes, cpus, memory, gres in _NODE_LINE.findall(own_lines)
             for node in hostlist.expand(nodes)
         }
 
@@ -146,10 +179,19 @@ class NodeRecord:
     @property
     def trouble(self) -> str | None:
         """Why the node takes no jobs, in Slurm's words; None if it does."""
-        if not self.states & _UNUSABLE:
+        is_asleep = self.states & {"POWERED_DOWN", "POWERING_DOWN", "POWERING_UP"}
+        if not (self.states - {"NOT_RESPONDING"} if is_asleep else self.states) & _UNUSABLE:
             return None
-        reason = self.fields.get("Reason")
+        reason = " ".join(self.fields.get("Reason", "").split())
         return f"{self.name} is {self.fields['State']}" + (f" ({reason})" if reason else "")
+
+    @property
+    def is_idle(self) -> bool:
+        return self.states <= {"IDLE", "CLOUD", "DYNAMIC_NORM", *_RESERVED} and not self.gres_in_use
+
+    @property
+    def is_reserved(self) -> bool:
+        return bool(self.states & _RESERVED)
 
     @property
     def gres(self) -> list[Gres]:
