@@ -19,10 +19,15 @@ from atf.cluster.workspace import RUN_NAME, RUNS
     default=Path(),
     help="The runs' --atf-workdir, if it was not the current folder.",
 )
-def command(workdir: Path) -> None:
+@click.option(
+    "--other-hosts",
+    is_flag=True,
+    help="Also take the silent runs of other hosts for dead. From here, a paused one looks so too.",
+)
+def command(workdir: Path, other_hosts: bool) -> None:
     """Cancel the jobs and remove the files of your dead runs.
 
-    Runs that are alive, on this host or another, and all other jobs are left alone.
+    Runs that are alive or paused, on this host or another, and all other jobs are left alone.
     """
     slurm = attached.connect()
     folders = {
@@ -35,7 +40,9 @@ def command(workdir: Path) -> None:
     named = filter(None, map(sweep.run_folder_of, jobs))
     folders.update({folder.name: folder for folder in named if folder.parent.parent.is_dir()})
 
-    dead = sweep.dead_runs(folders.values())
+    silent = sweep.silent_runs(folders.values())
+    afar = {folder.name: host for folder in silent if (host := sweep.other_host(folder))}
+    dead = [folder for folder in silent if other_hosts or folder.name not in afar]
     cancelled = sweep.cancel_runs(slurm, {folder.name for folder in dead})
     for folder in dead:
         workspace.remove(folder)
@@ -45,6 +52,8 @@ def command(workdir: Path) -> None:
     others = {*folders, *filter(None, map(sweep.run_of, jobs))} - {folder.name for folder in dead}
     for name in sorted(others):
         why = "it is alive" if name in folders else "its work folder cannot be seen from here"
+        if name in afar:
+            why = f"it may be paused on {afar[name]}. Run this there, or give --other-hosts"
         click.echo(f"left {name} alone: {why}")
     if not dead:
         click.echo("nothing to clean")

@@ -15,8 +15,9 @@ from atf.cluster.provider import Provider
 from atf.cluster.site import Site
 from atf.cluster.workspace import Workspace
 from atf.errors import BadInput, ControllerDown, CouldNotCheck
+from atf.slurm import queries
 from atf.slurm.commands import CommandTimeout, Slurm
-from atf.slurm.environment import scrubbed
+from atf.slurm.environment import CLUSTER_VARIABLES, scrubbed
 from atf.slurm.version import Version
 
 _USUAL_CONFIGURATIONS = (
@@ -62,13 +63,17 @@ class Attached(Provider):
 
 
 def connect(query_rate: float = Site.query_rate) -> Slurm:
-    """The commands on PATH, once it is plain that they have a configuration to read."""
-    if not shutil.which("scontrol"):
-        raise CouldNotCheck("cannot attach to a cluster: scontrol is not on PATH")
-    # Slurm itself would wait a minute for the file to appear.
-    if (named := os.environ.get("SLURM_CONF")) and not os.access(named, os.R_OK):
-        raise CouldNotCheck(f"cannot attach to a cluster: SLURM_CONF={named} cannot be read")
-    return Slurm(scrubbed(os.environ), query_rate=query_rate)
+    """The commands on PATH, once it is plain that they reach the cluster that the user means."""
+    slurm = Slurm(_commands().environment, query_rate=query_rate)
+    for variable in filter(os.environ.get, CLUSTER_VARIABLES):
+        # Its nodes would need our work folder, and its gres.conf is not on this machine.
+        own, named = queries.config(slurm).get("clustername", ""), os.environ[variable]
+        if named.strip().lower() != own.lower():
+            raise CouldNotCheck(
+                f"{variable}={named} sends your jobs elsewhere, but this machine belongs to {own}. "
+                f"Run atf on a login node of that cluster, or unset {variable} to test {own}."
+            )
+    return slurm
 
 
 def is_configured() -> bool:
@@ -81,16 +86,25 @@ def is_configured() -> bool:
         return False
     try:
         # With no file anywhere, Slurm's last resort is to look for a controller in DNS.
-        return "DNS SRV lookup failed" not in connect().run(["scontrol", "--version"]).stderr
+        return "DNS SRV lookup failed" not in _commands().run(["scontrol", "--version"]).stderr
     except CommandTimeout:
         return True
 
 
 def client_version() -> Version:
-    result = connect().run(["scontrol", "--version"])
+    result = _commands().run(["scontrol", "--version"])
     if not result.ok:
         raise CouldNotCheck(str(result))
     return Version.parse(result.stdout)
+
+
+def _commands() -> Slurm:
+    if not shutil.which("scontrol"):
+        raise CouldNotCheck("cannot attach to a cluster: scontrol is not on PATH")
+    # Slurm itself would wait a minute for the file to appear.
+    if (named := os.environ.get("SLURM_CONF")) and not os.access(named, os.R_OK):
+        raise CouldNotCheck(f"cannot attach to a cluster: SLURM_CONF={named} cannot be read")
+    return Slurm(scrubbed(os.environ))
 
 
 @contextlib.contextmanager

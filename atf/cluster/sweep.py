@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+import socket
 import time
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from atf.cluster.polling import ticks
-from atf.cluster.workspace import HEARTBEAT_SECONDS, RUN_NAME, RUNS, process_identity
+from atf.cluster.workspace import HEARTBEAT_SECONDS, RUN_NAME, RUNS, pid_namespace, process_identity
 from atf.errors import CouldNotCheck
 from atf.slurm import queries
 from atf.slurm.commands import Slurm
@@ -53,12 +54,19 @@ def cancel_runs(slurm: Slurm, runs: Collection[str]) -> list[str]:
     raise CouldNotCheck(f"jobs {', '.join(left)} outlived scancel; run `atf clean` later")
 
 
-def dead_runs(folders: Iterable[Path]) -> list[Path]:
-    """Those of these runs whose process is gone, on whichever host it was."""
+def silent_runs(folders: Iterable[Path]) -> list[Path]:
+    """Those of these runs that show no sign of life. One on another host may only be paused."""
     suspects = {folder: _heartbeat(folder) for folder in folders if not _owner_is_here(folder)}
     if any(folder.exists() for folder in suspects):
         time.sleep(4 * HEARTBEAT_SECONDS)
     return [folder for folder, beat in suspects.items() if _heartbeat(folder) == beat]
+
+
+def other_host(folder: Path) -> str | None:
+    """Where the run was started, if its process could not be seen from here."""
+    _, host, _, _, namespace, *_ = *_owner(folder), *[""] * 5
+    is_here = host == socket.gethostname() and namespace in ("", pid_namespace())
+    return None if is_here else host or None
 
 
 def _heartbeat(folder: Path) -> bytes | None:
@@ -68,10 +76,14 @@ def _heartbeat(folder: Path) -> bytes | None:
         return None
 
 
+def _owner(folder: Path) -> list[str]:
+    try:
+        return (folder / "owner").read_text().split()
+    except FileNotFoundError:
+        return []
+
+
 def _owner_is_here(folder: Path) -> bool:
     """True also for a run that is stopped by Ctrl-Z, whose heart does not beat."""
-    try:
-        pid, identity = (folder / "owner").read_text().strip().split(" ", 1)
-        return process_identity(int(pid)) == identity
-    except (FileNotFoundError, ValueError):
-        return False
+    pid, *identity = _owner(folder)[:4] or [""]
+    return pid.isdecimal() and process_identity(int(pid)) == " ".join(identity)

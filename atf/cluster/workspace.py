@@ -32,7 +32,8 @@ class Workspace:
         self._closing = threading.Event()
         try:
             self.path.mkdir(mode=0o700, parents=True)
-            (self.path / "owner").write_text(f"{os.getpid()} {process_identity(os.getpid())}\n")
+            owner = f"{os.getpid()} {process_identity(os.getpid())} {pid_namespace()}\n"
+            (self.path / "owner").write_text(owner)
             self.heartbeat.write_text("0\n")
         except OSError as error:
             raise CouldNotCheck(
@@ -68,6 +69,11 @@ def remove(run_folder: Path) -> None:
     shutil.rmtree(run_folder, ignore_errors=True)
     with contextlib.suppress(OSError):  # other runs may be using it
         run_folder.parent.rmdir()
+
+
+def pid_namespace() -> str:
+    """Containers of one name each have their own, and cannot see each other's processes."""
+    return str(Path("/proc/self/ns/pid").stat().st_ino)
 
 
 def process_identity(pid: int) -> str | None:

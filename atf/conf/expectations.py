@@ -7,14 +7,14 @@ import difflib
 import re
 import shlex
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from atf.errors import BadInput
 from atf.slurm import hostlist
-from atf.slurm.gres import parse_gres
+from atf.slurm.gres import Gres, parse_gres
 from atf.slurm.options import as_words, parse_options
 
 FORMAT_VERSION = 1
@@ -90,6 +90,14 @@ class Expectations:
         """The policy by which the site refuses a job of these options with these words."""
         refusals = (each for each in self.policies if each.refused and says(said, each.refused))
         return next((policy for policy in refusals if policy.covers(options)), None)
+
+
+def gpus_by_type(gres: Iterable[Gres]) -> dict[str, int]:
+    """A node's GPUs, as `Group.gpus` has them."""
+    counts: Counter[str] = Counter()
+    for item in gres:
+        counts[(item.type or UNTYPED).lower()] += item.count * (item.name == "gpu")
+    return dict(+counts)
 
 
 def says(text: str, words: str) -> bool:

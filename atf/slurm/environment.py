@@ -20,6 +20,7 @@ SCRUBBED_NAMES = (*DEVICE_VARIABLES, PERCENTAGE)
 
 # How the user reaches the cluster, and where they may submit. Each command reads its own spelling.
 CONNECTION = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET")
+CLUSTER_VARIABLES = ("SLURM_CLUSTERS", "SBATCH_CLUSTERS", "SALLOC_CLUSTERS")
 SUBMIT_PREFIXES = ("SBATCH_", "SALLOC_", "SLURM_")
 
 

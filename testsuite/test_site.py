@@ -1,0 +1,203 @@
+"""The quick acceptance of any GPU site, with the jobs that its users send."""
+
+import pytest
+
+from atf import NotApplicable, Refused, Wrong, needs
+from atf.cluster import limits
+from atf.cluster.needs import Needs
+from atf.errors import Forbidden
+from atf.jobs.selection import choose_nodes
+from atf.slurm import hostlist
+
+from .support import NO_SUCH_NODE, TWO_SHARES, all_gpus, due, is_refused, sandbox_of, seen
+
+DEFAULTS = {"SelectTypeParameters": "CR_Core_Memory", "DefCpuPerGPU": "2", "DefMemPerCPU": "500"}
+pytestmark = [
+    pytest.mark.smoke,
+    needs(shape=sandbox_of("gpu:a100:1,gpu:h100:2", count=2, settings=DEFAULTS)),
+]
+any_partition = needs(whole_nodes_too=True)
+
+
+def plain_job(cluster, node, command="srun"):
+    """One GPU and the site's defaults for the rest. The time limit lets backfill fit it in."""
+    minutes = cluster.provider.job_options()["time"]
+    return getattr(cluster, command)(gres="gpu:1", node=node, time=minutes, as_typed=True)
+
+
+def why_few_fit(node):
+    fit, has = limits.plain_jobs_that_fit(node), f"{node.cpus} CPUs and {node.memory} MB"
+    if fit.amount >= len(node.gpus):
+        return f"The site's defaults leave room in its {has}; a submit filter may ask for more."
+    if not fit.setting:
+        return f"It has only {has} for {len(node.gpus)} GPUs."
+    return f"With {fit.setting}, its {has} hold {fit.amount} such jobs: lower that setting."
+
+
+def started(cluster, node, command="srun"):
+    """A plain job that runs. If the site's defaults keep it from that, the error names them."""
+    try:
+        return plain_job(cluster, node, command).started()
+    except (Wrong, Forbidden) as error:
+        if limits.plain_jobs_that_fit(node).amount:
+            raise
+        complaint = error
+    raise Wrong(f"no job of --gres=gpu:1 starts on {node}. {why_few_fit(node)} {complaint}")
+
+
+def with_doubtful_kinds(cluster, node, is_doubtful, **what):
+    """The chosen node, and one of each other kind that the site's defaults cast doubt on."""
+
+    def kind(each):
+        return len(each.gpus), each.cpus, each.memory, limits.plain_jobs_that_fit(each)
+
+    kinds = {kind(each) for each in cluster.nodes.values() if each.gpus and is_doubtful(each)}
+    yield node
+    for other in kinds - {kind(node)}:
+        having = {"the same GPUs, CPUs and memory": lambda each, other=other: kind(each) == other}
+        yield from choose_nodes(
+            cluster.provider, Needs(having=having, whole_nodes_too=True, **what)
+        )
+
+
+def takes_all_memory(node):
+    """Whether no default keeps a plain job from the memory of a node that has GPUs for more."""
+    is_shared_out = len(node.gpus) > 1 and node.tracks_memory and not node.is_given_whole
+    return is_shared_out and not limits.default_memory(node, 1)
+
+
+def warn_of_memory(cluster):
+    names = hostlist.compress([name for name, n in cluster.nodes.items() if takes_all_memory(n)])
+    cluster.history.observed.warnings.append(
+        f"on {names} a job of --gres=gpu:1 takes all of the memory, and the other GPUs stay idle. "
+        "Set DefMemPerCPU or DefMemPerGPU."
+    )
+
+
+@any_partition
+def test_plain_job_starts_and_sees_its_gpu(cluster, node):
+    """A batch job that names only --gres=gpu:1 starts, and sees what it was given."""
+    fits_none = lambda each: not limits.plain_jobs_that_fit(each).amount  # noqa: E731
+    for each in with_doubtful_kinds(cluster, node, fits_none):
+        job = started(cluster, each, "sbatch")
+
+        assert len(job.allocation.gpus) >= 1
+        assert job.devices == job.allocation.gpus
+
+
+@any_partition
+def test_plain_job_gets_the_default_cpus_and_memory(cluster, node):
+    """A job that names only its GPU gets the CPUs and memory of the partition's defaults."""
+    job = started(cluster, node)
+    cpus, memory = int(job.last_record.fields["NumCPUs"]), job.allocation.memory
+    if takes_all_memory(node) and memory >= node.memory:
+        warn_of_memory(cluster)
+
+    default = limits.default_cpus(node)
+    # Slurm may count whole cores or only the threads asked for, and adds CPUs for memory's sake.
+    counts = {default.amount, max(1, limits.amount(node, "DefCpuPerGPU"))}
+    is_raised = limits.amount(node, "MaxMemPerCPU") and cpus > default.amount
+    gpus = {1, len(job.allocation.gpus)}
+    amounts = [d for c in {cpus, *counts} for g in gpus for d in limits.default_memory(node, c, g)]
+    faults = []
+    if cpus not in counts and not is_raised:
+        faults.append(
+            f"{cpus} CPUs, where {default.setting or 'no default'} gives {default.amount}"
+        )
+    if node.tracks_memory and amounts and memory not in {each.amount for each in amounts}:
+        promised = limits.default_memory(node, cpus)[0]
+        faults.append(f"{memory} MB, where {promised.setting} gives {promised.amount}")
+    complaint = f"on {node} a job of --gres=gpu:1 gets {' and '.join(faults)}"
+    filters = node.config.get("jobsubmitplugins") or node.config.get("clifilterplugins")
+    if faults and (filters or cluster.provider.site.job_options):
+        raise NotApplicable(f"{complaint}. A submit filter may mean that: make it a [[policy]]")
+    if faults:
+        raise Wrong(complaint)
+
+
+@needs(
+    gpus=2,
+    alone=True,
+    having={"CPUs that are given out singly": lambda n: not n.is_given_by_socket},
+)
+def test_as_many_plain_jobs_fit_as_there_are_gpus(cluster, node):
+    """With the site's defaults, jobs of --gres=gpu:1 can use all of a node's GPUs at once."""
+
+    def is_doubtful(each):
+        return limits.plain_jobs_that_fit(each).amount < len(each.gpus) and not takes_all_memory(
+            each
+        )
+
+    for each in with_doubtful_kinds(cluster, node, is_doubtful, alone=True):
+        first = started(cluster, each)
+        if takes_all_memory(each) and first.allocation.memory >= each.memory:
+            warn_of_memory(cluster)
+            raise NotApplicable("with no default for memory, the first job takes all of it")
+        jobs = [first, *(plain_job(cluster, each) for _ in each.gpus[1:])]
+        if any(job.is_waiting() for job in jobs):
+            raise Wrong(
+                f"fewer jobs of --gres=gpu:1 fit on {each} than its {len(each.gpus)} GPUs. "
+                + why_few_fit(each)
+            )
+
+        assert sorted(job.devices for job in jobs) == [(gpu,) for gpu in all_gpus(each)]
+
+
+@any_partition
+def test_job_of_all_gpus_and_its_step_see_each(cluster, node):
+    """A job can have all of a node's GPUs, and so can its step."""
+    job = cluster.salloc(gres=f"gpu:{len(node.gpus)}", node=node)
+
+    assert job.allocation.gpus == all_gpus(node)
+    assert job.step(ntasks=1, gres=f"gpu:{len(node.gpus)}").devices == all_gpus(node)
+
+
+@any_partition
+def test_step_of_more_gpus_than_the_node_has_never_runs(cluster, node):
+    """A step cannot have a GPU that is not there."""
+    step = cluster.salloc(gres="gpu:1", node=node).step(gres=f"gpu:{len(node.gpus) + 1}")
+
+    with pytest.raises(Refused, match="Unable to create step"):
+        step.started()
+
+
+@any_partition
+def test_job_of_more_gpus_than_the_node_has_never_runs(cluster, node):
+    """A job cannot have a GPU that is not there."""
+    job = cluster.srun(gres=f"gpu:{len(node.gpus) + 1}", node=node)
+
+    try:
+        assert is_refused(job, NO_SUCH_NODE) or job.is_waiting()
+    except Forbidden as error:
+        raise NotApplicable(f"the site's own limits come first: {error}") from None
+
+
+@any_partition
+@needs(types=1)
+def test_job_that_names_a_type_gets_a_gpu_of_it(cluster, node):
+    """--gres=gpu:TYPE:1 is served from that type, whichever others the node has."""
+    for name in node.gpu_types:
+        job = cluster.srun(gres=f"gpu:{name}:1", node=node)
+
+        assert name in [node.gpus[gpu].type for gpu in job.devices]
+        job.release()
+
+
+@any_partition
+@needs(nodes=2)
+def test_two_node_job_sees_its_gpus_on_each(cluster, nodes):
+    """A job on two nodes has a GPU on each, and each task sees its own node's."""
+    job = cluster.srun(gres="gpu:1", nodes=nodes, ntasks=2)
+
+    assert sorted(task.node.name for task in job.tasks) == sorted(node.name for node in nodes)
+    for task in job.tasks:
+        assert set() < set(task.devices) <= set(job.allocations[task.node.name].gpus)
+
+
+@needs(shard=True, shape=sandbox_of("gpu:2,shard:16"), having=TWO_SHARES)
+def test_shard_job_and_its_step_see_their_shards(cluster, node):
+    """A job of a GPU's shards sees that GPU, and a step of half of them is told so."""
+    whole = node.shares_per_gpu("shard")
+    job = cluster.salloc(gres=f"shard:{whole}", node=node)
+
+    assert seen(job.step(gres=f"shard:{whole // 2}")) == due(whole // 2, job, node)
