@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 from functools import cache
 
 from atf.cluster import limits
@@ -116,9 +117,17 @@ def _wanted(
         return wanted, None
     if not (fields := queries.reservations(slurm).get(site.reservation)):
         raise CouldNotCheck(f"--atf-reservation: there is no reservation {site.reservation!r}")
+    if fields.get("State") == "INACTIVE" and not _begins_soon(fields, site):
+        start = fields.get("StartTime")
+        raise CouldNotCheck(f"--atf-reservation: {site.reservation} begins only at {start}")
     if fields.get("Nodes", "(null)") != "(null)":
         wanted &= set(hostlist.expand(fields["Nodes"]))
     return wanted, fields.get("PartitionName", "").replace("(null)", "") or None
+
+
+def _begins_soon(reservation: Mapping[str, str], site: Site) -> bool:
+    latest = datetime.now() + timedelta(seconds=site.queue_wait)
+    return reservation.get("StartTime", "") <= latest.isoformat()
 
 
 def _choose(

@@ -123,7 +123,7 @@ class Cards:
         self._record(grant)
         troubles = "; ".join(promises.card_faults(grant))
         is_shared = task.percentage or task.shards
-        if is_shared and _CROWDED.search(troubles) and self._cluster._roster.visitors([node.name]):
+        if is_shared and _CROWDED.search(troubles) and self._cluster.roster.visitors([node.name]):
             raise CouldNotCheck(f"{who} shares {node} with other people's jobs, and {troubles}")
         return grant
 

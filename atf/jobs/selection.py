@@ -38,7 +38,11 @@ def choose_nodes(provider: Provider, needs: Needs) -> list[Node]:
             patience.regain()
             return chosen[::-1]
         if not (chosen := inventory.together(idle + busy, needs.nodes)):
-            raise CouldNotCheck(f"the nodes that suit take no jobs: {'; '.join(troubles[:8])}")
+            said = "; ".join(troubles[:8])
+            cure = ". To test a drained node, put it in a reservation and resume it" * (
+                "DRAIN" in said
+            )
+            raise CouldNotCheck(f"the nodes that suit take no jobs: {said}{cure}")
         if not needs.wants_idle_nodes:
             return chosen[::-1]
         names = hostlist.compress([node.name for node in reversed(busy)])
@@ -55,7 +59,7 @@ def choose_nodes(provider: Provider, needs: Needs) -> list[Node]:
 
 def try_a_job(provider: Provider, node: Node | None) -> None:
     """Finds a missing account or a work folder that the nodes cannot see, before any check."""
-    if provider.has_run_a_job:
+    if provider.has_run_a_job or provider.site.free_gpus:  # which must not wait in the queue
         return
     try:
         try:

@@ -54,6 +54,7 @@ _CURES = {
     r"Invalid qos|QOS usage threshold": "Name a QOS with --atf-qos.",
     r"Invalid wckey": "Name one with --atf-job-option=--wckey=KEY.",
     r"time limit is invalid": "Name a time with --atf-job-option=--time=MINUTES.",
+    r"Access denied to requested reservation": "The reservation must list you, or your account.",
     r"[Rr]eservation": "Check --atf-reservation.",
     r"[Pp]artition": "Choose another with --atf-partition.",
     r"QOS policy": "Try --atf-account, --atf-qos or --atf-partition.",
