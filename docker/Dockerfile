@@ -1,9 +1,8 @@
 # Slurm from one Debian release, with the suite on top. docker/build picks the arguments.
 # What changes least comes first, so that an edit to the source rebuilds one small layer.
-ARG RELEASE=trixie
-ARG BASE=debian:${RELEASE}-slim
+ARG BASE=debian:stable-slim
 
-FROM ${BASE} AS slurm
+FROM ${BASE}
 ENV LANG=C.UTF-8
 # A mirror of Debian's testing release is often past its index's date.
 RUN printf '%s\n' 'Acquire::Check-Valid-Until "false";' 'Acquire::Languages "none";' \
@@ -11,20 +10,19 @@ RUN printf '%s\n' 'Acquire::Check-Valid-Until "false";' 'Acquire::Languages "non
         > /etc/apt/apt.conf.d/90slurm-atf \
     && apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y \
-        mount munge procps python3-venv slurm-client slurmctld slurmd \
-        systemd-standalone-sysusers \
+        mariadb-client-core mariadb-server-core mount munge procps python3-venv \
+        slurm-client slurmctld slurmd slurmdbd systemd-standalone-sysusers \
     # The package makes a key as it is installed. Ours is made when a cluster starts.
     && rm -rf /etc/munge/munge.key /var/lib/apt/lists/* /var/cache/apt/archives/*.deb \
+    && useradd --system mysql \
     && useradd --create-home --uid 1000 --shell /bin/bash tester \
     && install -d -o tester -g tester /src /results
 # Testing moves on. An image must not pass for a Slurm that it does not hold.
-ARG SLURM=24.11
+ARG SLURM
 ENV ATF_IMAGE_VERSION=${SLURM}
 RUN slurmd -V | grep -F " ${SLURM}." \
     || { echo "This Debian release has $(slurmd -V), not ${SLURM}."; exit 1; }
 
-
-FROM slurm AS suite
 ARG PIP_INDEX_URL
 ENV PATH=/opt/venv/bin:${PATH}
 WORKDIR /src
@@ -41,12 +39,3 @@ print(*sum(extras.values(), []), sep="\n")' | grep -Ev '^(mypy|ruff|types-)' > /
     && find /opt/venv -name __pycache__ -exec chown tester {} + \
     && rm -r atf testsuite README.md pyproject.toml /tmp/extras
 COPY --chown=tester:tester . .
-
-
-FROM slurm AS accounting
-RUN apt-get update \
-    && DEBIAN_FRONTEND=noninteractive apt-get install -y \
-        mariadb-client-core mariadb-server-core slurmdbd \
-    && rm -rf /var/lib/apt/lists/* /var/cache/apt/archives/*.deb \
-    && useradd --system mysql
-COPY docker /src/docker

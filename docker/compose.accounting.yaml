@@ -1,7 +1,7 @@
 # Adds slurmdbd and MariaDB to compose.yaml.
 
 x-host: &host
-  image: ${ATF_ACCOUNTING_IMAGE:-slurm-atf-accounting:24.11}
+  image: ${ATF_IMAGE}
   entrypoint: [/src/docker/boot]
   init: true
   dns_opt: ["timeout:1"]

@@ -2,7 +2,7 @@
 
 services:
   submit:
-    image: ${ATF_IMAGE:-slurm-atf-suite:24.11}
+    image: ${ATF_IMAGE}
     command: [sleep, infinity]
     init: true
     # There is no other host, and the engine would leave each question for one unanswered.

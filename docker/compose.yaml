@@ -1,7 +1,7 @@
 # A controller, two compute nodes and a submit host. docker/run starts and removes it.
 
 x-host: &host
-  image: ${ATF_IMAGE:-slurm-atf-suite:24.11}
+  image: ${ATF_IMAGE}
   entrypoint: [/src/docker/boot]
   init: true
   # The engine leaves a question for an unknown name unanswered.

@@ -1,5 +1,11 @@
-# What docker/build and docker/run share.
-# shellcheck shell=bash
+# What the scripts in this folder share.
+# shellcheck shell=bash disable=SC2034
+
+# Each Slurm version that has an image, and the Debian release that holds it. Its nodes are in conf/.
+readonly IMAGES='22.05=bookworm 24.11=trixie 26.05=forky'
+readonly DEFAULT_VERSION=24.11
+# A profile is a folder in conf/, and compose.NAME.yaml if it changes the containers.
+readonly PROFILES='accounting confinement shards'
 
 # Apart from every status of pytest's, and what `docker run` itself uses.
 readonly COULD_NOT_RUN=125
@@ -11,13 +17,20 @@ die() {
     exit "$COULD_NOT_RUN"
 }
 
+versions() {
+    local image
+    for image in $IMAGES; do echo "${image%=*}"; done
+}
+
+# Prints "a, b or c" for the words in $1.
+one_of() { xargs <<<"$1" | sed -E 's/ /, /g; s/, ([^,]*)$/ or \1/'; }
+
 debian_release_with() {
-    case $1 in
-        22.05) echo bookworm ;;
-        24.11) echo trixie ;;
-        26.05) echo forky ;;
-        *) die "there is no image of Slurm '$1'. Choose 22.05, 24.11 or 26.05." ;;
-    esac
+    local image
+    for image in $IMAGES; do
+        if [[ ${image%=*} == "$1" ]]; then echo "${image#*=}" && return; fi
+    done
+    die "there is no image of Slurm '$1'. Choose $(one_of "$(versions)")."
 }
 
 require_engine() {

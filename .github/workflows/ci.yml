@@ -13,15 +13,24 @@ concurrency:
   cancel-in-progress: true
 
 jobs:
-  # The job to copy: the suite against a cluster in containers.
+  versions:
+    runs-on: ubuntu-24.04
+    outputs:
+      slurm: ${{ steps.list.outputs.slurm }}
+    steps:
+      - uses: actions/checkout@v4
+      - id: list
+        run: echo "slurm=$(docker/build --list | jq -cRn '[inputs]')" >>"$GITHUB_OUTPUT"
+
   cluster:
+    needs: versions
     name: Slurm ${{ matrix.slurm }}
     runs-on: ubuntu-24.04
     timeout-minutes: 30
     strategy:
       fail-fast: false
       matrix:
-        slurm: ["22.05", "24.11", "26.05"]
+        slurm: ${{ fromJSON(needs.versions.outputs.slurm) }}
     steps:
       - uses: actions/checkout@v4
       - name: The suite, attached to the cluster
@@ -29,6 +38,10 @@ jobs:
       - name: Every test, in sandboxes
         if: ${{ !cancelled() }}
         run: docker/run --slurm ${{ matrix.slurm }} --sandbox -n 4
+      - name: The action, on a sample site
+        if: ${{ !cancelled() }}
+        uses: ./
+        with: {config: tests/containers/site, slurm: "${{ matrix.slurm }}", tests: smoke}
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:
@@ -42,9 +55,10 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2
-      - run: >-
-          sudo env "PATH=$PATH" .ci/run
-          packages lint readme root detection accounting-24.11 shards-24.11 containers
+      - run: |
+          . docker/lib.sh
+          sudo env "PATH=$PATH" .ci/run packages lint readme root detection containers \
+            {accounting,shards}-"$DEFAULT_VERSION"
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:
