@@ -5,20 +5,23 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
+import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from atf.conf import conffile
+from atf.conf.conffile import Line, Place
 from atf.conf.gresconf import AutoDetect, GresConf, GresLine
-from atf.conf.slurmconf import NodeLine, SlurmConf
+from atf.conf.slurmconf import NodeLine, Record, SlurmConf, flat
 from atf.errors import BadInput
 from atf.slurm.gres import Gres
 
 _CONFIGLESS_CACHE = Path("/run/slurm/conf/slurm.conf")
 _USUAL_PLACES = ("/etc/slurm", "/etc/slurm-llnl", "/usr/local/etc")
+_AROUND_A_NAME = re.compile(r"^gres(\.conf)?[._-]|([._-]gres)?(\.conf)?$")
 
 
 def locate(environment: Mapping[str, str], config: Mapping[str, str]) -> Path | None:
@@ -86,12 +89,14 @@ class NodeGroup:
 
 @dataclass(frozen=True)
 class SiteConf:
-    """The two files that decide how GPUs are handed out."""
+    """The files that decide how GPUs are handed out."""
 
     slurm: SlurmConf
     gres: GresConf
     gres_path: Path
     has_gres_file: bool
+    own_gres: Mapping[str, GresConf] = dataclasses.field(default_factory=dict)
+    """By node, where the folder has a gres.conf for that node alone."""
 
     @classmethod
     def read(cls, where: Path) -> SiteConf:
@@ -105,10 +110,13 @@ class SiteConf:
         if slurm_path == gres_path:
             slurm_path = slurm_path.with_name("slurm.conf")
         slurm = SlurmConf.read(slurm_path)
-        gres = GresConf()
-        if has_gres_file:
-            gres = GresConf.read(gres_path, cluster_name=slurm.value("ClusterName").lower())
-        return cls(slurm, gres, gres_path, has_gres_file)
+        read = partial(GresConf.read, cluster_name=slurm.value("ClusterName").lower())
+        gres = read(gres_path) if has_gres_file else GresConf()
+        nodes = {name for line in slurm.nodes for name in line.names}
+        included = {line.place.path for line in gres.lines}
+        files = _own_gres_files(slurm_path.parent, nodes)
+        own = {node: read(path) for node, path in files if path not in included}
+        return cls(slurm, gres, gres_path, has_gres_file, own)
 
     @cached_property
     def groups(self) -> list[NodeGroup]:
@@ -117,13 +125,18 @@ class SiteConf:
         for node in self.slurm.nodes:
             alike: dict[tuple[int, ...], list[str]] = defaultdict(list)
             for name in node.names:
-                applying = (*self.gres.for_node(name), self.gres.autodetect_for(name))
+                gres = self.own_gres.get(name, self.gres)
+                applying = (*gres.for_node(name), gres.autodetect_for(name))
                 alike[tuple(map(id, applying))].append(name)
             for names in alike.values():
-                lines = tuple(self.gres.for_node(names[0]))
-                autodetect = self.gres.autodetect_for(names[0])
+                gres = self.own_gres.get(names[0], self.gres)
+                lines, autodetect = tuple(gres.for_node(names[0])), gres.autodetect_for(names[0])
                 groups.append(NodeGroup(tuple(names), node, lines, autodetect))
         return groups
+
+    @property
+    def gpu_groups(self) -> list[NodeGroup]:
+        return [group for group in self.groups if group.promised("gpu")]
 
     @cached_property
     def declared_names(self) -> set[str]:
@@ -131,12 +144,35 @@ class SiteConf:
         return {item.name for node in self.slurm.nodes for item in node.gres}
 
     @cached_property
-    def confines_devices(self) -> bool:
-        """Whether jobs can open their own devices only, as far as cgroup.conf can be read."""
+    def cgroup(self) -> Record:
+        """The settings of cgroup.conf, as far as it can be read."""
+        place = Place(self.gres_path.with_name("cgroup.conf"), 1)
         try:
-            lines = conffile.read(self.gres_path.with_name("cgroup.conf"))
+            return flat(self.lines_of("cgroup.conf"), place)
         except BadInput:
-            return False
-        values = {line.kind: line.pairs[0][1].lower() for line in lines}
-        constrained = values.get("constraindevices") in ("yes", "true", "up", "1")
-        return constrained and "cgroup" in self.slurm.value("TaskPlugin")
+            return Record({}, place)
+
+    @property
+    def confines_devices(self) -> bool:
+        """Whether jobs can open their own devices only."""
+        return self.cgroup.is_on("ConstrainDevices") and "cgroup" in self.slurm.value("TaskPlugin")
+
+    def has_file(self, name: str) -> bool:
+        """Whether there is a file of this name beside slurm.conf."""
+        return self.slurm.place.line > 0 and os.path.lexists(self.gres_path.with_name(name))
+
+    def lines_of(self, name: str) -> list[Line]:
+        """What that file says, or nothing if there is none. Raises BadInput."""
+        if not self.has_file(name):
+            return []
+        cluster_name = self.slurm.value("ClusterName").lower()
+        return conffile.read(self.gres_path.with_name(name), cluster_name=cluster_name)
+
+
+def _own_gres_files(folder: Path, nodes: set[str]) -> Iterator[tuple[str, Path]]:
+    """The files such as gres/NODE.conf, gres.conf.NODE and NODE/gres.conf, with their nodes."""
+    for pattern in ("*gres*", "*gres*/*", "*/*gres*", "*/*/gres.conf"):
+        for path in sorted(folder.glob(pattern)):
+            names = (_AROUND_A_NAME.sub("", part) for part in path.relative_to(folder).parts)
+            if (node := next(filter(nodes.__contains__, names), None)) and path.is_file():
+                yield node, path

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,13 +12,6 @@ from atf.conf import conffile
 from atf.conf.conffile import Line, Malformed, Place
 from atf.slurm.gres import Gres, parse_declared
 
-_NODE_KEYS = {
-    "bcastaddr", "boards", "corespeccount", "corespersocket", "cpubind", "cpus", "cpuspeclist",
-    "feature", "features", "gres", "gresconf", "memspeclimit", "nodeaddr", "nodehostname",
-    "nodename", "parameters", "port", "procs", "realmemory", "reason", "restrictedcorespergpu",
-    "sockets", "socketsperboard", "state", "suspendtime", "threadspercore", "tmpdisk", "topology",
-    "tresweights", "weight",
-}  # fmt: skip
 _NODE_NUMBERS = {
     "boards", "corespersocket", "cpus", "procs", "sockets", "socketsperboard", "threadspercore",
 }  # fmt: skip
@@ -65,6 +58,19 @@ class Record:
         """The value, or nothing. Case is ignored."""
         setting = self.settings.get(key.lower())
         return setting.value if setting else ""
+
+    def number(self, key: str) -> int:
+        """The value, or 0 if it is no number. Slurm takes a K at its end as 1,024."""
+        match = re.fullmatch(r"([0-9]{1,18})([kK]?)", self.value(key))
+        return int(match[1]) * (1024 if match[2] else 1) if match else 0
+
+    def members(self, key: str) -> list[str]:
+        """The value as a comma list."""
+        setting = self.settings.get(key.lower())
+        return setting.members if setting else []
+
+    def is_on(self, key: str) -> bool:
+        return self.value(key).lower() in ("yes", "true", "up", "1")
 
     def place_of(self, key: str) -> Place:
         """Where the key is set, or else where it could be."""
@@ -114,6 +120,8 @@ class SlurmConf(Record):
     partitions: tuple[Record, ...]
     others: tuple[Record, ...]
     """Node sets, down nodes and the like."""
+    lines: tuple[Line, ...] = ()
+    """As they were read."""
 
     @classmethod
     def read(cls, path: Path) -> SlurmConf:
@@ -127,12 +135,17 @@ class SlurmConf(Record):
                 line.require_single()
                 settings.update(_settings(line))
         partitions = tuple(_records(lines, "partitionname"))
-        return cls(settings, Place(path, 1), tuple(_nodes(lines)), partitions, tuple(others))
+        nodes = tuple(_nodes(lines))
+        return cls(settings, Place(path, 1), nodes, partitions, tuple(others), tuple(lines))
 
-    def members(self, key: str) -> list[str]:
-        """A setting as a comma list."""
-        setting = self.settings.get(key.lower())
-        return setting.members if setting else []
+    @property
+    def has_database(self) -> bool:
+        return "slurmdbd" in self.value("AccountingStorageType").lower()
+
+    @property
+    def takes_dynamic_nodes(self) -> bool:
+        """Whether nodes may join that are in no file."""
+        return self.number("MaxNodeCount") > sum(len(line.names) for line in self.nodes)
 
     def nodes_of(self, partition: Record) -> set[str]:
         """The nodes of a partition, with `ALL` and node sets spelt out."""
@@ -155,6 +168,11 @@ class SlurmConf(Record):
                 yield from line.names
 
 
+def flat(lines: Iterable[Line], place: Place) -> Record:
+    """The settings of a file such as cgroup.conf. Of a repeated one the last counts."""
+    return Record({key: it for line in lines for key, it in _settings(line).items()}, place)
+
+
 def _settings(line: Line) -> dict[str, Setting]:
     return {key.lower(): Setting(key, value, line.place) for key, value in line.pairs}
 
@@ -173,8 +191,6 @@ def _records(lines: list[Line], kind: str) -> Iterator[Record]:
 def _nodes(lines: list[Line]) -> Iterator[NodeLine]:
     for record in _records(lines, "nodename"):
         for key, setting in record.settings.items():
-            if key not in _NODE_KEYS:
-                raise Malformed(setting.place, f"a NodeName line has no key {setting.key}")
             if key in _NODE_NUMBERS and not _is_small_number(setting.value):
                 problem = f"{setting.key}={setting.value} is not a number below 65,536"
                 raise Malformed(setting.place, problem)

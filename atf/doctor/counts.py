@@ -80,13 +80,10 @@ def check(site: SiteConf, group: NodeGroup, name: str) -> Iterator[Finding]:
 
 
 def _undeclared(site: SiteConf, group: NodeGroup, name: str) -> Iterator[Finding]:
-    lines = group.lines_of(name)
+    lines = [line for line in group.lines_of(name) if line.amount]
     source = lines[0] if lines else group.autodetect if name == "gpu" else None
-    if not source:
-        return
     # A line for all nodes is common where only the GPU nodes have the file.
-    meant = source.nodes is not None or name not in site.declared_names
-    if not meant and not lines:
+    if not source or (source.nodes is None and name in site.declared_names):
         return
     amounts: Counter[str] = Counter()
     for line in lines:
@@ -98,8 +95,7 @@ def _undeclared(site: SiteConf, group: NodeGroup, name: str) -> Iterator[Finding
         group.node.place,
         f"{source.place} gives the node {name}, but its Gres= in slurm.conf does not. Slurm does "
         f"not complain: it shows the node without {name} and runs no {name} job on it.",
-        fix if meant else f"{fix} If it has none, limit that line with NodeName=.",
-        sure=meant,
+        fix,
     )
 
 

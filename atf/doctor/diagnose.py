@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,23 +11,30 @@ from atf.conf.conffile import Malformed
 from atf.conf.gresconf import GresConf
 from atf.conf.siteconf import SiteConf, locate
 from atf.conf.slurmconf import SlurmConf
-from atf.doctor import cores, exposure, files, live, machine, settings
+from atf.doctor import access, cores, defaults, exposure, files, live, machine, running, settings
 from atf.doctor.finding import Diagnosis, Finding, merged
 from atf.doctor.live import NOWHERE, Live
+from atf.doctor.loading.examine import load
 from atf.errors import AtfError, BadInput
-from atf.sandbox import programs
+from atf.sandbox.programs import Programs, find
 from atf.slurm import hostlist
 from atf.slurm.commands import Slurm
-from atf.slurm.releases import NEWEST, caveat, since
+from atf.slurm.releases import NEWEST, caveat, series, since
 from atf.slurm.version import Version
 
 _NO_GPUS = "no node has GPUs in its Gres=, so there was nothing to examine"
 
 
-def of_files(where: Path, version: Version | None = None) -> Diagnosis:
-    """Examine a folder's files for `version`, or else for the Slurm on this machine."""
+def of_files(
+    where: Path, version: Version | None = None, programs: Programs | None = None
+) -> Diagnosis:
+    """Examine a folder's files for `version`, or else for the Slurm on this machine.
+
+    The daemons of `programs` read them too, if they are of that release.
+    """
     notes = []
-    if not (version := version or _installed_version()):
+    found = None if version else programs or at_hand()
+    if not (version := found.version if found else version):
         version = NEWEST
         notes.append("Slurm is not installed here; --slurm-version says which one to check for")
     diagnosis = Diagnosis(f"the files in {where}", version)
@@ -36,26 +44,41 @@ def of_files(where: Path, version: Version | None = None) -> Diagnosis:
         return dataclasses.replace(diagnosis, findings=(files.malformed(error),))
     except BadInput as error:
         return dataclasses.replace(diagnosis, unchecked=(str(error),))
-    return dataclasses.replace(
+    findings = [*files.check(site, version), *access.check(site, version)]
+    findings += defaults.check(site, version)
+    diagnosis = dataclasses.replace(
         diagnosis,
-        findings=merged([*files.check(site, version), *exposure.check(site, version)]),
-        unchecked=() if _gpu_nodes(site) else (_NO_GPUS,),
-        notes=(*notes, *_assumptions(site, version)),
+        findings=merged(findings),
+        unchecked=() if _gpu_nodes(site) else (_no_gpus(site),),
+        notes=(*notes, *_assumptions(site, version, is_running=False)),
     )
+    return _with_defects(_with_loading(diagnosis, site, version, programs), version, site)
 
 
-def of_local_files(environment: Mapping[str, str], version: Version | None = None) -> Diagnosis:
+def at_hand() -> Programs | None:
+    """The Slurm on this machine, if it has one that runs."""
+    with contextlib.suppress(AtfError):
+        if (found := find()) and found.version:
+            return found
+    return None
+
+
+def of_local_files(
+    environment: Mapping[str, str], version: Version | None = None, programs: Programs | None = None
+) -> Diagnosis:
     """Examine the files that this machine's Slurm reads, when its controller cannot be asked."""
     path = locate(environment, {})
     if path and path.with_name("gres.conf").exists():
-        return of_files(path, version)
+        return of_files(path, version, programs)
     # A login node may lack gres.conf without the GPU nodes lacking theirs.
-    diagnosis = of_files(path, version) if path else Diagnosis("the cluster", version)
+    diagnosis = of_files(path, version, programs) if path else Diagnosis("the cluster", version)
     findings = tuple(finding for finding in diagnosis.findings if finding.id != "no-gpu-line")
     return dataclasses.replace(diagnosis, findings=findings)
 
 
-def of_cluster(slurm: Slurm, version: Version | None = None) -> Diagnosis:
+def of_cluster(
+    slurm: Slurm, version: Version | None = None, programs: Programs | None = None
+) -> Diagnosis:
     """Examine the cluster that `slurm` reaches, as it runs or as it would on `version`."""
     path = locate(slurm.environment, {})
     # Slurm's own commands crash or hang on a file that they cannot read.
@@ -64,7 +87,7 @@ def of_cluster(slurm: Slurm, version: Version | None = None) -> Diagnosis:
     try:
         cluster = Live.read(slurm)
     except AtfError as error:
-        on_file = of_local_files(slurm.environment, version)
+        on_file = of_local_files(slurm.environment, version, programs)
         return dataclasses.replace(on_file, unchecked=(str(error), *on_file.unchecked))
     diagnosis = Diagnosis(
         f"the cluster {cluster.config.get('clustername', '')}", version or cluster.version
@@ -77,16 +100,20 @@ def of_cluster(slurm: Slurm, version: Version | None = None) -> Diagnosis:
             diagnosis = dataclasses.replace(diagnosis, findings=(files.malformed(error),))
         except BadInput as error:
             diagnosis = dataclasses.replace(diagnosis, unchecked=(str(error),))
-    return examine(diagnosis, cluster, site)
+    return examine(diagnosis, cluster, site, programs)
 
 
-def examine(diagnosis: Diagnosis, cluster: Live, on_file: SiteConf | None) -> Diagnosis:
+def examine(
+    diagnosis: Diagnosis, cluster: Live, on_file: SiteConf | None, programs: Programs | None = None
+) -> Diagnosis:
     """Add to `diagnosis` what a cluster's state shows, with its files if they are at hand."""
     as_shown = _with_live_nodes(None, cluster)
     version, site = diagnosis.version or cluster.version, _with_live_nodes(on_file, cluster)
     if on_file:
-        now = list(files.check(site, cluster.version))
-        then = now if version == cluster.version else list(files.check(site, version))
+        now = list(files.check(site, cluster.version, is_running=True))
+        then = (
+            now if version == cluster.version else list(files.check(site, version, is_running=True))
+        )
     else:
         now, then = [], list(settings.check(site, version))
     # The nodes' states can confirm or refute only what holds for the running version too.
@@ -95,8 +122,8 @@ def examine(diagnosis: Diagnosis, cluster: Live, on_file: SiteConf | None) -> Di
         *diagnosis.findings,
         *live.weigh((finding for finding in then if finding in holding_now), site, cluster),
         *(finding for finding in then if finding not in holding_now),
-        *exposure.check(site, version),
-        *exposure.check(as_shown, version),
+        *(_silent(on_file, version, cluster) if on_file else ()),
+        *running.check(cluster, set(_gpu_nodes(on_file) if on_file else ())),
         *live.drift(site, cluster),
     ]
     explained = {name for finding in findings if finding.stops_node for name in finding.nodes}
@@ -105,7 +132,7 @@ def examine(diagnosis: Diagnosis, cluster: Live, on_file: SiteConf | None) -> Di
     gpu_nodes = list(dict.fromkeys([*_gpu_nodes(site), *shown]))
     findings += live.unexplained(gpu_nodes, explained, cluster)
 
-    unchecked, notes = list(diagnosis.unchecked), list(_assumptions(site, version))
+    unchecked, notes = list(diagnosis.unchecked), list(_assumptions(site, version, is_running=True))
     if not shown:
         unchecked.append(_NO_GPUS)
     if not site.has_gres_file:
@@ -120,12 +147,26 @@ def examine(diagnosis: Diagnosis, cluster: Live, on_file: SiteConf | None) -> Di
         )
     if version >= since(cores.WHOLE_SOCKETS) > cluster.version and site.gres.autodetects:
         notes.append("the cores that AutoDetect finds must be whole sockets too: see `slurmd -G`")
-    return dataclasses.replace(
+    diagnosis = dataclasses.replace(
         diagnosis,
         findings=merged(map(_without_false_place, findings)),
         unchecked=tuple(unchecked),
         notes=tuple(notes),
     )
+    if on_file:
+        diagnosis = _with_loading(diagnosis, on_file, version, programs)
+    return _with_defects(diagnosis, version, site, as_shown)
+
+
+def _silent(site: SiteConf, version: Version, cluster: Live) -> Iterator[Finding]:
+    # A login node may lack the cgroup.conf that the others have.
+    is_constrained = cluster.config.get("constraindevices") == "yes"
+    is_constrained &= not site.has_file("cgroup.conf") and "cgroup" in site.slurm.value(
+        "TaskPlugin"
+    )
+    for finding in (*access.check(site, version), *defaults.check(site, version)):
+        if not (is_constrained and finding.id == access.UNCONFINED.id):
+            yield finding
 
 
 def _with_live_nodes(site: SiteConf | None, cluster: Live) -> SiteConf:
@@ -154,19 +195,60 @@ def _gpu_nodes(site: SiteConf) -> list[str]:
     return [name for group in site.groups if group.promised("gpu") for name in group.names]
 
 
-def _installed_version() -> Version | None:
-    try:
-        found = programs.find()
-        return found.version if found else None
-    except AtfError:
-        return None
+def _no_gpus(site: SiteConf) -> str:
+    if site.slurm.takes_dynamic_nodes:
+        return "the GPU nodes are dynamic and in no file: run `atf doctor` on the running cluster"
+    return _NO_GPUS
 
 
-def _assumptions(site: SiteConf, version: Version) -> Iterator[str]:
+def _with_loading(
+    diagnosis: Diagnosis, site: SiteConf, version: Version, programs: Programs | None
+) -> Diagnosis:
+    if not programs or programs.version[:2] != version[:2]:
+        unread = (
+            f"the daemons of Slurm {series(version)} are not at hand, so a key or value that stops "
+            "them may have gone unnoticed in slurm.conf, cgroup.conf and topology.conf; "
+            "--slurm-prefix names their folder"
+        )
+        return dataclasses.replace(diagnosis, unread=(unread,))
+    errors = [it for it in diagnosis.findings if it.severity == "error" and it.stops_node]
+    loading = load(site, programs, broken={name for it in errors for name in it.nodes})
+    # Where a rule names the same line, it knows the cause and the cure.
+    explained = {it.place for it in errors}
+    new = [it for it in loading.findings if not it.place or it.place not in explained]
+    return dataclasses.replace(
+        diagnosis,
+        findings=merged([*new, *diagnosis.findings]),
+        unread=tuple(loading.unread),
+        notes=(*diagnosis.notes, *loading.notes),
+    )
+
+
+def _with_defects(diagnosis: Diagnosis, version: Version, *views: SiteConf) -> Diagnosis:
+    """Only those that are harmful here are findings, and come last."""
+    harmful = {it.id for it in exposure.harmful(views[0], version)}
+    exposed = [
+        dataclasses.replace(it, defect=it.id.removeprefix(exposure.PREFIX))
+        for it in merged(it for site in views for it in exposure.check(site, version))
+    ]
+    return dataclasses.replace(
+        diagnosis,
+        findings=(*diagnosis.findings, *(it for it in exposed if it.id in harmful)),
+        defects=tuple(it for it in exposed if it.id not in harmful),
+    )
+
+
+def _assumptions(site: SiteConf, version: Version, *, is_running: bool) -> Iterator[str]:
     if unknown := caveat(version):
         yield unknown
-    remote = [group for group in site.groups if group.names != machine.local_nodes(group)]
+    remote = [
+        it for it in site.groups if it.names != machine.local_nodes(it, is_running=is_running)
+    ]
     if any(line.devices for group in remote for line in group.lines):
         yield "whether each File= exists can only be seen by running this on its node"
+    bare = (it for it in site.groups if it.lines_of("gpu") and not it.promised("gpu"))
+    names = [name for it in bare if not it.lines_of("gpu")[0].nodes for name in it.names]
+    if names and site.gpu_groups:
+        yield f"{hostlist.compress(names)} have no GPUs, and are taken not to read this gres.conf"
     if any(group.autodetect and group.promised("gpu") for group in site.groups):
         yield "what AutoDetect finds is in no file, so counts and types were not compared there"

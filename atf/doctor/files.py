@@ -9,15 +9,22 @@ from atf.conf.conffile import Malformed
 from atf.conf.siteconf import NodeGroup, SiteConf
 from atf.doctor import cores, counts, lines, machine, settings
 from atf.doctor.finding import SYNTAX, Finding
+from atf.errors import BadInput
 from atf.slurm.version import Version
 
 
-def check(site: SiteConf, version: Version) -> Iterator[Finding]:
+def check(site: SiteConf, version: Version, *, is_running: bool = False) -> Iterator[Finding]:
     yield from settings.check(site, version)
+    try:
+        site.lines_of("cgroup.conf")
+    except Malformed as error:
+        yield malformed(error)
+    except BadInput:
+        pass  # the verdict lists it as unread
     for group in site.groups:
         for finding in _group(site, group, version):
             yield dataclasses.replace(finding, nodes=group.names)
-        yield from machine.check(site, group, version)
+        yield from machine.check(site, group, version, is_running=is_running)
 
 
 def malformed(error: Malformed) -> Finding:

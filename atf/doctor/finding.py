@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -29,6 +29,12 @@ class Finding:
     slurm_says: str | None = None
     stops_node: bool = False
     """Whether the nodes cannot serve with this fault. In a warning the fault is only suspected."""
+    defect: str | None = None
+    """The known defect of Slurm's that this comes down to."""
+
+    def due_to(self, defect: str) -> Finding:
+        cause = f"{self.cause.removesuffix('.')} (known defect {defect})."
+        return dataclasses.replace(self, cause=cause, defect=defect)
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -87,6 +93,10 @@ class Diagnosis:
     """What kept the doctor from a verdict."""
     notes: tuple[str, ...] = ()
     """What the verdict assumes."""
+    unread: tuple[str, ...] = ()
+    """What only atf's own rules have seen, and not the daemons of that Slurm."""
+    defects: tuple[Finding, ...] = ()
+    """The known defects that are accepted, or that harm nobody here."""
 
     @property
     def verdict(self) -> Literal["healthy", "errors", "could-not-check"]:
@@ -98,6 +108,15 @@ class Diagnosis:
     def exit_code(self) -> int:
         return {"healthy": 0, "errors": 1, "could-not-check": 2}[self.verdict]
 
+    def accepting(self, defects: Collection[str]) -> Diagnosis:
+        """With these known defects, `all` or `none` of them set aside, as in a run of the suite."""
+        if "none" in defects:
+            return dataclasses.replace(self, findings=self.findings + self.defects, defects=())
+        known = (it for it in self.findings if it.defect)
+        accepted = tuple(it for it in known if "all" in defects or it.defect in defects)
+        findings = tuple(it for it in self.findings if it not in accepted)
+        return dataclasses.replace(self, findings=findings, defects=accepted + self.defects)
+
     def as_json(self) -> dict[str, Any]:
         return {
             "format_version": FORMAT_VERSION,
@@ -106,5 +125,7 @@ class Diagnosis:
             "verdict": self.verdict,
             "findings": [finding.as_json() for finding in self.findings],
             "unchecked": list(self.unchecked),
-            "notes": list(self.notes),
+            "notes": [*self.notes, *self.unread],
+            "unread": list(self.unread),
+            "defects": [finding.as_json() for finding in self.defects],
         }

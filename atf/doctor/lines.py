@@ -73,9 +73,9 @@ def _flags(line: GresLine, version: Version, *, detected: bool) -> Iterator[Find
         yield NO_GPU_VARIABLES.error(
             line.place,
             f"On Slurm {version}, Flags= without a *_env flag leaves jobs without "
-            f"CUDA_VISIBLE_DEVICES (known defect {_HIDING.id}).",
+            "CUDA_VISIBLE_DEVICES.",
             "Add nvidia_gpu_env, or your vendor's flag, to Flags=.",
-        )
+        ).due_to(_HIDING.id)
 
 
 def _uniform(lines: list[GresLine]) -> Iterator[Finding]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from atf.doctor.cores import CORES_PART_SOCKET
 from atf.doctor.finding import Finding, Kind
 from atf.slurm import queries
 from atf.slurm.commands import Slurm
+from atf.slurm.gres import SHARED, Gres
 from atf.slurm.records import NodeRecord
 from atf.slurm.version import Version
 
@@ -46,13 +48,15 @@ class Live:
 
     config: Mapping[str, str]
     nodes: Mapping[str, NodeRecord]
+    partitions: Mapping[str, Mapping[str, str]] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def read(cls, slurm: Slurm) -> Live:
         config = queries.config(slurm)
         # Without --all, the nodes of hidden partitions would go unexamined.
         text = slurm.query("scontrol", "--all", "--details", "show", "node", absent="No nodes in")
-        return cls(config, {record.name: record for record in NodeRecord.parse_all(text)})
+        nodes = {record.name: record for record in NodeRecord.parse_all(text)}
+        return cls(config, nodes, queries.partitions(slurm))
 
     @property
     def version(self) -> Version:
@@ -90,7 +94,7 @@ class Live:
 
 def weigh(findings: Iterable[Finding], site: SiteConf, live: Live) -> Iterator[Finding]:
     """Hold what the files predict for the running version against the nodes' real states."""
-    local = {name for group in site.groups for name in machine.local_nodes(group)}
+    local = {name for group in site.groups for name in machine.local_nodes(group, is_running=True)}
     is_everyones = _is_for_all_nodes(site, live)
     for finding in findings:
         if not (finding.stops_node and finding.nodes):
@@ -127,20 +131,32 @@ def unexplained(gpu_nodes: Iterable[str], explained: set[str], live: Live) -> It
 
 
 def drift(site: SiteConf, live: Live) -> Iterator[Finding]:
-    """Where slurm.conf promises other GPUs than the controller hands out."""
-    if "gpu" not in site.slurm.members("GresTypes"):
-        return
+    """Where slurm.conf promises other GPUs, types or shares than the controller hands out."""
+    names = set(site.slurm.members("GresTypes")) & {"gpu", *SHARED}
     for group in site.groups:
-        for name in filter(live.is_up, group.names):
-            (line,) = live.as_conf([name]).nodes
-            shown = sum(item.count or 0 for item in line.gres if item.name == "gpu")
-            if shown != (promised := group.promised("gpu")):
-                finding = NOT_APPLIED.warning(
-                    group.node.place_of("Gres"),
-                    f"This file gives the node gpu:{promised}, and the controller gpu:{shown}.",
-                    "Bring the copies of slurm.conf in line, and restart the daemons.",
-                )
-                yield dataclasses.replace(finding, nodes=(name,))
+        for node in filter(live.is_up, group.names):
+            for name in sorted(names):
+                promised = group.declared(name)
+                shown = [it for it in live.nodes[node].gres if it.name == name and it.count]
+                # The controller adds the types that gres.conf or AutoDetect gives.
+                by_type = any(item.type for item in promised)
+                if _amounts(promised, by_type) != _amounts(shown, by_type):
+                    on_file, running = (
+                        ",".join(map(str, it)) or f"no {name}" for it in (promised, shown)
+                    )
+                    finding = NOT_APPLIED.warning(
+                        group.node.place_of("Gres"),
+                        f"This file gives the node {on_file}, and the controller {running}.",
+                        "Bring the copies of slurm.conf in line, and restart the daemons.",
+                    )
+                    yield dataclasses.replace(finding, nodes=(node,))
+
+
+def _amounts(items: list[Gres], by_type: bool) -> Counter[str]:
+    amounts: Counter[str] = Counter()
+    for item in items:
+        amounts[(item.type or "").lower() if by_type else ""] += item.count
+    return amounts
 
 
 def _is_for_all_nodes(site: SiteConf, live: Live) -> bool:

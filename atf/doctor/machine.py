@@ -34,24 +34,30 @@ _DETECTIONS = ("nvml", "rsmi", "oneapi", "nrt", "nvidia", "full")
 @cache
 def _own_names() -> frozenset[str]:
     host = socket.gethostname()
-    return frozenset({host, host.partition(".")[0], own_address() or host, *_LOOPBACK})
+    names = {host, host.partition(".")[0], own_address() or host}
+    return frozenset(name for name in names if name not in _LOOPBACK and name[:4] != "127.")
 
 
-def local_nodes(group: NodeGroup) -> tuple[str, ...]:
-    """Those of the group's nodes that are this machine."""
-    here = _own_names()
+def local_nodes(group: NodeGroup, *, is_running: bool) -> tuple[str, ...]:
+    """Those of the group's nodes that are this machine.
+
+    Files that say `localhost` may be any machine's, unless their cluster was reached from here.
+    """
+    here = _own_names() | {*_LOOPBACK, own_address()} if is_running else _own_names()
     if here.intersection(map(group.node.value, ("NodeHostname", "NodeAddr"))):
         return group.names
-    return tuple(here.intersection(group.names))
+    return tuple(name for name in group.names if name in here)
 
 
-def check(site: SiteConf, group: NodeGroup, version: Version) -> Iterator[Finding]:
-    local = local_nodes(group)
+def check(
+    site: SiteConf, group: NodeGroup, version: Version, *, is_running: bool
+) -> Iterator[Finding]:
+    local = local_nodes(group, is_running=is_running)
     if any(item.name == "gpu" for item in group.node.gres):
-        for finding in _autodetect(site, group, version):
+        for finding in _autodetect(site, group, version, local=bool(local)):
             yield dataclasses.replace(finding, nodes=group.names)
     for line in group.lines:
-        if line.name in site.slurm.members("GresTypes"):
+        if line.name in site.slurm.members("GresTypes") and (local or group.promised(line.name)):
             for finding in _devices(line, local=bool(local)):
                 yield dataclasses.replace(finding, nodes=local or group.names)
 
@@ -80,7 +86,9 @@ def _devices(line: GresLine, *, local: bool) -> Iterator[Finding]:
             return
 
 
-def _autodetect(site: SiteConf, group: NodeGroup, version: Version) -> Iterator[Finding]:
+def _autodetect(
+    site: SiteConf, group: NodeGroup, version: Version, *, local: bool
+) -> Iterator[Finding]:
     if not group.autodetect:
         return
     method, place = group.autodetect.method, group.autodetect.place
@@ -91,7 +99,7 @@ def _autodetect(site: SiteConf, group: NodeGroup, version: Version) -> Iterator[
     elif _lacks_plugin(method, site.slurm.value("PluginDir")):
         cause = f"AutoDetect={method} needs gpu_{method}.so, which this machine's Slurm lacks"
         fix = f"Give the nodes a Slurm with the {method} plugin, or name the devices with File=."
-        sure = bool(local_nodes(group))
+        sure = local
     else:
         return
     if sum(line.devices for line in group.used("gpu")) >= group.promised("gpu"):

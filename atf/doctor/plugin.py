@@ -56,10 +56,11 @@ class _Findings:
         )
         if not (has_failed and (diagnosis := self._diagnose())):
             return []
-        from atf.doctor import exposure
+        from atf.doctor import access, exposure
 
-        # A test that runs into a known defect says so itself.
-        findings = [each for each in diagnosis.findings if not each.id.startswith(exposure.PREFIX)]
+        # A test that runs into a known defect, or a GPU that is not confined, says so itself.
+        known = exposure.PREFIX, access.UNCONFINED.id
+        findings = [each for each in diagnosis.findings if not each.id.startswith(known)]
         if path(self._config, "like"):
             return findings
         suspects = self._suspects()

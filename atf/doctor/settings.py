@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
+from atf.conf.gresconf import AutoDetect
 from atf.conf.siteconf import SiteConf
 from atf.conf.slurmconf import SlurmConf
 from atf.doctor.counts import NOT_IN_GRESTYPES
@@ -23,6 +24,7 @@ MPS_AND_SHARD = Kind(
     "mps-and-shard", "both kinds of share in `GresTypes`: jobs get no `CUDA_VISIBLE_DEVICES`"
 )
 DUPLICATE_NODE = Kind("duplicate-node", "a node defined twice: slurmctld stops")
+TWO_DETECTIONS = Kind("autodetect-conflict", "two values of `AutoDetect=` for a node: slurmd stops")
 UNKNOWN_NODE = Kind("unknown-node", "a line of gres.conf for nodes that slurm.conf lacks")
 
 CONS_TRES = "select/cons_tres"
@@ -38,6 +40,7 @@ def check(site: SiteConf, version: Version) -> Iterator[Finding]:
     yield from _shared_types(site.slurm)
     yield from _repeated_nodes(site.slurm)
     yield from _idle_lines(site)
+    yield from _detections(site)
 
 
 def select_type(conf: SlurmConf, version: Version) -> str:
@@ -91,10 +94,9 @@ def _shared_types(conf: SlurmConf) -> Iterator[Finding]:
             yield MPS_AND_SHARD.error(
                 place,
                 f"GresTypes names {first} before {last}, so {first} jobs get no "
-                "CUDA_VISIBLE_DEVICES: nothing points them at their GPU (known defect "
-                "mps-and-shard-hide-devices).",
+                "CUDA_VISIBLE_DEVICES: nothing points them at their GPU.",
                 f"Keep one of the two, or name {first} last if no node has {last}.",
-            )
+            ).due_to("mps-and-shard-hide-devices")
 
 
 def _repeated_nodes(conf: SlurmConf) -> Iterator[Finding]:
@@ -112,12 +114,24 @@ def _repeated_nodes(conf: SlurmConf) -> Iterator[Finding]:
             yield dataclasses.replace(finding, nodes=(name,))
 
 
+def _detections(site: SiteConf) -> Iterator[Finding]:
+    first: dict[str | None, AutoDetect] = {}
+    known = {name for node in site.slurm.nodes for name in node.names}
+    for setting in site.gres.autodetects:
+        for name in filter(known.__contains__, setting.nodes or ()):
+            if (earlier := first.setdefault(name, setting)).method != setting.method:
+                cause = f"{earlier.place} gives the node AutoDetect={earlier.method}, and this "
+                cause += f"line {setting.method}, so slurmd stops."
+                finding = TWO_DETECTIONS.stopper(setting.place, cause, "Keep one of the two.")
+                yield dataclasses.replace(finding, nodes=(name,))
+
+
 def _idle_lines(site: SiteConf) -> Iterator[Finding]:
     """Lines of gres.conf that have no effect."""
     for place in site.gres.nameless:
         cause = "The line has no Name=, so Slurm passes it over."
         yield LINE_IGNORED.warning(place, cause, "Add Name=gpu, or whatever it describes.")
-    if site.slurm.value("MaxNodeCount") not in ("", "0"):
+    if site.slurm.takes_dynamic_nodes:
         return  # dynamic nodes are in no file
     known = {name for node in site.slurm.nodes for name in node.names}
     for line in site.gres.lines:

@@ -66,6 +66,6 @@ def _gap_in_shares(group: NodeGroup, name: str) -> Iterator[Finding]:
         yield SHARE_GAP.warning(
             lines[0].place,
             f"An untyped GPU without {name} comes before one with it, so {name} jobs land on the "
-            "wrong GPU (known defect share-on-gpu-without-shares).",
+            "wrong GPU.",
             "Share the first GPUs of the node, not the last.",
-        )
+        ).due_to("share-on-gpu-without-shares")

@@ -14,13 +14,21 @@ _WIDTH = 100
 _MOST_OF_A_KIND = 10
 
 
-def report(diagnosis: Diagnosis) -> Iterator[tuple[str, str]]:
+def report(diagnosis: Diagnosis, *, with_defects: bool = False) -> Iterator[tuple[str, str]]:
     """The lines of the whole report, each with its colour or none."""
     version = f", for Slurm {diagnosis.version}" if diagnosis.version else ""
     yield printable(f"Checked {diagnosis.subject}{version}"), ""
     yield "", ""
     yield from findings(diagnosis.findings)
-    for label, texts in (("could not check", diagnosis.unchecked), ("note", diagnosis.notes)):
+    if with_defects:
+        yield from findings(diagnosis.defects)
+    elif number := len({finding.defect for finding in diagnosis.defects}):
+        yield f"known defects of this Slurm that its users can meet: {number}; see --defects", ""
+    for label, texts in (
+        ("could not check", diagnosis.unchecked),
+        ("unread", diagnosis.unread),
+        ("note", diagnosis.notes),
+    ):
         for text in texts:
             yield _wrapped(f"{label}: ", text), ""
     tally = Counter(finding.severity for finding in diagnosis.findings)
@@ -33,6 +41,9 @@ def report(diagnosis: Diagnosis) -> Iterator[tuple[str, str]]:
         "errors": ("Errors found", "red"),
         "could-not-check": ("Could not check", "yellow"),
     }[diagnosis.verdict]
+    if diagnosis.verdict == "healthy" and (diagnosis.unread or diagnosis.findings):
+        verdict += " as far as read (see unread)" if diagnosis.unread else ", with warnings"
+        colour = "yellow"
     yield f"{verdict}: {figures}.", colour
 
 

@@ -15,7 +15,10 @@ BOUND = "Name=gpu File=/dev/nvidia0 Cores=0-3\nName=gpu File=/dev/nvidia1 Cores=
 def warnings(folder, version):
     diagnosis = diagnose.of_files(folder, Version.parse(version))
     assert diagnosis.verdict == "healthy"
-    return {finding.id.removeprefix(exposure.PREFIX) for finding in diagnosis.findings}
+    return {
+        finding.id.removeprefix(exposure.PREFIX)
+        for finding in diagnosis.accepting(["none"]).findings
+    }
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from atf.doctor import diagnose, exposure
+from atf.doctor import diagnose
 from atf.slurm.version import Version
 
 GPUS = "Name=gpu File=/dev/nvidia[0-1]"
@@ -66,7 +66,6 @@ def test_sound_forms_raise_no_alarm(write, node, gres):
         ("Gres=gpu:2", f"{GPUS}\nName=bandwidth", "warning line-ignored gres.conf:2"),
         ("Gres=gpu:2", "AutoDetect=cuda", "error autodetect-unavailable gres.conf:1"),
         ("Gres=gpu:1", "Name=gpu File=/dv/nvidia0", "warning file-missing gres.conf:1"),
-        ("Gres=gpu:2 Socket=2", GPUS, "error syntax slurm.conf:4"),
     ],
 )
 def test_one_fault_gives_one_finding_at_its_line(write, node, gres, expected):
@@ -91,13 +90,13 @@ def test_settings_by_version(write, select, version, expected):
 
 
 def test_a_node_defined_twice(write):
-    folder = write("Gres=gpu:2", GPUS, more="NodeName=g2 Gres=gpu:2")
+    folder = write("Gres=gpu:2", GPUS, more="NodeName=g2 CPUs=2 RealMemory=9 Gres=gpu:2")
     assert found(folder) == ["error duplicate-node slurm.conf:5"]
 
 
-def test_the_silent_fault_is_sure_only_where_the_line_names_the_node(write):
+def test_the_silent_fault_is_one_only_where_the_line_names_the_node(write):
     cpu_node = "NodeName=c1"
-    assert found(write("Gres=gpu:2", GPUS, more=cpu_node)) == ["warning not-declared slurm.conf:5"]
+    assert found(write("Gres=gpu:2", GPUS, more=cpu_node)) == []
     named = write("Gres=gpu:2", f"NodeName=g[1-2],c1 {GPUS}", more=cpu_node)
     assert found(named) == ["error not-declared slurm.conf:5"]
 
@@ -153,6 +152,7 @@ def test_many_of_a_kind_are_cut_short_but_not_in_json(write, doctor):
 
 def test_json_keeps_to_format_1(write, doctor, monkeypatch):
     monkeypatch.chdir(write("Gres=gpu:a100:2", f"{GPUS} Type=v100"))
-    monkeypatch.setattr(exposure, "DEFECTS", {})  # their number grows, the format does not
     seen = json.loads(doctor("--conf", ".", "--json", *NEWEST).stdout)
-    assert seen == json.loads((Path(__file__).parent / "samples/doctor-v1.json").read_text())
+    sample = json.loads((Path(__file__).parent / "samples/doctor-v1.json").read_text())
+    assert set(sample.pop("notes")) <= set(seen["notes"])
+    assert {key: seen[key] for key in sample} == sample

@@ -42,6 +42,33 @@ def test_healthy_then_drained(sandbox, doctor):
     assert "IDLE+DRAIN: fan \\x1b[2J broken\n" in drained.stdout
 
 
+def test_gpus_beside_which_no_cpu_is_free_are_counted(sandbox):
+    def stranded():
+        return [f for f in diagnose.of_cluster(sandbox.slurm).findings if f.id == "stranded-gpus"]
+
+    hold = ["salloc", "--no-shell", "--immediate"]
+    assert sandbox.slurm.run([*hold, "--nodelist=n1", "--gres=gpu:1", "--ntasks=5"]).ok
+    assert stranded() == []
+    assert sandbox.slurm.run([*hold, "--nodelist=n1"]).ok
+    assert sandbox.slurm.run([*hold, "--nodelist=n2", "--ntasks=6"]).ok
+    (finding,) = stranded()
+    assert finding.nodes == ("n1", "n2")
+    assert "can have now: 3. For one, n1 has 1 idle GPU" in finding.cause
+
+
+def test_what_slurm_accepts_in_silence_is_found_without_files():
+    node = NodeShape(count=2, gres="gpu:2", cpus=4)
+    partitions = ["PartitionName=p Nodes=n1 DefCpuPerGPU=6"]
+    with Sandbox(Shape((node,), partitions=partitions)) as sandbox:
+        cluster = Live.read(sandbox.slurm)
+    found = diagnose.examine(Diagnosis("c", cluster.version), cluster, None).findings
+    assert {f.id: f.nodes for f in found if not f.defect} == {
+        "default-too-large": ("n1",),
+        "no-partition": ("n2",),
+        "unconfined": ("n1", "n2"),
+    }
+
+
 def test_an_edit_that_will_break_the_next_restart(sandbox):
     (sandbox.path / "gres.conf").write_text("NodeName=n[1-2] Name=gpu Count=2\n")
     diagnosis = diagnose.of_cluster(sandbox.slurm)
@@ -141,6 +168,20 @@ def test_nodes_that_are_powered_down_are_neither_broken_nor_seen():
 
 def test_a_cluster_without_gpus_is_not_called_healthy():
     assert examine(None, {"Gres": "(null)"}).verdict == "could-not-check"
+
+
+@pytest.mark.parametrize(
+    ("on_file", "running", "is_pending"),
+    [
+        ("gpu:2,mps:200", "gpu:2", True),
+        ("gpu:2,mps:200", "gpu:2,mps:100", True),
+        ("gpu:a100:2", "gpu:2", True),
+        ("gpu:2,mps:200", "gpu:a100:2(S:0),mps:a100:200(S:0)", False),
+    ],
+)
+def test_shares_and_types_that_the_controller_lacks(write, on_file, running, is_pending):
+    diagnosis = examine(write(f"Gres={on_file}", f"{GPUS} Type=a100"), {"Gres": running})
+    assert ("not-applied" in [finding.id for finding in diagnosis.findings]) == is_pending
 
 
 def test_a_file_that_the_controller_has_not_read(write):

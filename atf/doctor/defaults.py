@@ -1,0 +1,136 @@
+"""What a job gets that asks for a GPU and nothing else, against what its node has."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+
+from atf.cluster import limits
+from atf.cluster.node import Node
+from atf.conf.conffile import Place
+from atf.conf.siteconf import NodeGroup, SiteConf
+from atf.conf.slurmconf import Record
+from atf.doctor.finding import Finding, Kind
+from atf.doctor.settings import select_type
+from atf.slurm.gres import total
+from atf.slurm.records import NodeRecord
+from atf.slurm.version import Version
+
+TOO_LARGE = Kind(
+    "default-too-large",
+    "a default for memory or CPUs that refuses a plain GPU job, or leaves GPUs idle beside it",
+)
+NO_DEFAULT = Kind("no-memory-default", "no default for memory: one job takes all of a node's")
+NO_MEMORY = Kind("no-real-memory", "no `RealMemory`: the node has 1 MB to hand out")
+FEW_CPUS = Kind("too-few-cpus", "fewer cores than GPUs: some GPUs are never used at once")
+
+_PLAIN = "a job that asks only for --gres=gpu:1"
+
+_FOR_EACH_GPU = ("DefCpuPerGPU", "DefMemPerGPU")
+
+Where = Callable[[str], Place | None]
+"""Finds the line that sets a key."""
+
+
+def check(site: SiteConf, version: Version) -> Iterator[Finding]:
+    config = {key: setting.value for key, setting in site.slurm.settings.items()}
+    config["selecttype"] = plugin = select_type(site.slurm, version)
+    config.setdefault("selecttypeparameters", "" if "linear" in plugin else "CR_Core_Memory")
+    for partition in site.slurm.partitions:
+        members = site.slurm.nodes_of(partition)
+        settings = limits.settings_in(_as_shown(partition), config)
+        for group in site.gpu_groups:
+            if names := tuple(name for name in group.names if name in members):
+                where = functools.partial(_place, group.node, partition, site.slurm)
+                for finding in of_node(Node(_record(group), settings), where):
+                    yield dataclasses.replace(finding, nodes=names)
+
+
+def of_node(node: Node, where: Where = lambda key: None) -> Iterator[Finding]:
+    """`node` has the settings of one of its partitions."""
+    is_whole = node.is_given_whole or node.has_setting("SelectType", "select/linear")
+    gpus = 1 if is_whole else total(node.record.gres, "gpu")
+    cpus = limits.default_cpus(node)
+    if each := limits.amount(node, "DefCpuPerGPU"):
+        need = limits.Default(max(each, cpus.amount), f"DefCpuPerGPU={each}")
+        yield from _fit(need, node.cpus, "CPUs", gpus, where)
+    if node.cores < gpus and "force" not in node.config.get("oversubscribe", "").lower():
+        yield FEW_CPUS.warning(
+            where("NodeName"),
+            f"The node has {gpus} GPUs but only {node.cores} of the cores that jobs need, so "
+            "one-GPU jobs wait beside idle GPUs.",
+            "Write CPUs=, or Sockets= and CoresPerSocket=, as `slurmd -C` prints them.",
+        )
+    # What Slurm holds against the node even where it does not count memory.
+    too_large = [it for it in limits.default_memory(node, 1, 0) if it.amount > node.memory]
+    needs = limits.default_memory(node, min(cpus.amount, node.cpus)) * node.tracks_memory
+    if node.record.number("RealMemory") == 1:
+        yield from _no_memory(node, [*too_large, *needs], where)
+    elif too_large or needs:
+        yield from _fit((too_large or needs)[0], node.memory, "MB", gpus, where)
+    elif not limits.default_memory(node, 1):
+        is_shared = gpus > 1 or (bool(node.sharing) and not is_whole)
+        yield from _no_default(node, where, is_shared=is_shared)
+
+
+def _no_memory(node: Node, needs: list[limits.Default], where: Where) -> Iterator[Finding]:
+    is_refused = any(need.amount > 1 for need in needs)
+    if is_refused or node.tracks_memory:
+        effect = f"{_PLAIN} is refused" if is_refused else "one job takes it, and --mem is refused"
+        cause = f"Without RealMemory= the node has 1 MB, so {effect}."
+        fix = "Write RealMemory=, a little below what `slurmd -C` prints."
+        yield NO_MEMORY.error(where("NodeName"), cause, fix, sure=is_refused)
+
+
+def _no_default(node: Node, where: Where, *, is_shared: bool) -> Iterator[Finding]:
+    cause = f"Memory has no default, so {_PLAIN} wants all of the node's"
+    fix = "Set DefMemPerCPU or DefMemPerGPU"
+    fix += ", unless your submit filter sets one." if node.config.get("jobsubmitplugins") else "."
+    if 0 < (most := limits.amount(node, "MaxMemPerNode")) < node.memory:
+        cause += f", exceeds MaxMemPerNode={most} and never starts."
+        yield NO_DEFAULT.warning(where("MaxMemPerNode"), cause, fix)
+    elif is_shared and (node.tracks_memory or limits.amount(node, "MaxMemPerCPU")):
+        cause += ", and the next one waits beside an idle GPU."
+        yield NO_DEFAULT.warning(where("SelectTypeParameters"), cause, fix)
+
+
+def _fit(need: limits.Default, has: int, unit: str, gpus: int, where: Where) -> Iterator[Finding]:
+    key, _, value = need.setting.partition("=")
+    cause = f"With {need.setting}, {_PLAIN} needs {need.amount} {unit}, and the node has {has}. "
+    fitting = max(1, int(value) * has // (need.amount * gpus))
+    fix = f"Lower {key} to {fitting}, here or in a partition for these nodes."
+    if need.amount > has:
+        yield TOO_LARGE.error(where(key), cause + "It cannot run there.", fix)
+    elif need.amount * gpus > has:
+        cause += f"Such jobs can use only {has // need.amount} of its {gpus} GPUs at once."
+        yield TOO_LARGE.warning(where(key), cause, fix)
+
+
+def _place(node: Record, partition: Record, conf: Record, key: str) -> Place:
+    return next((it for it in (node, partition) if it.value(key)), conf).place_of(key)
+
+
+def _record(group: NodeGroup) -> NodeRecord:
+    """As the controller would show the node."""
+    line, topology = group.node, group.node.topology
+    kept_back = line.number("CoreSpecCount") * max(1, topology.cpus // topology.cores)
+    fields = {
+        "NodeName": group.names[0],
+        "Gres": ",".join(map(str, line.gres)),
+        "Sockets": topology.sockets,
+        "CoresPerSocket": topology.cores_per_socket,
+        "CPUTot": topology.cpus,
+        "CPUEfctv": topology.cpus - kept_back,
+        "RealMemory": line.number("RealMemory") or 1,
+        "MemSpecLimit": line.number("MemSpecLimit"),
+    }
+    return NodeRecord({key: str(value) for key, value in fields.items()})
+
+
+def _as_shown(partition: Record) -> dict[str, str]:
+    fields = {key: setting.value for key, setting in partition.settings.items()}
+    own = {key: partition.value(key) for key in ("Exclusive", "SelectTypeParameters")}
+    own["OverSubscribe"] = partition.value("OverSubscribe") or partition.value("Shared")
+    fields["jobdefaults"] = ",".join(f"{key}={partition.value(key)}" for key in _FOR_EACH_GPU)
+    return fields | {key: value for key, value in own.items() if value}

@@ -1,0 +1,130 @@
+"""From what a daemon says to the line that it means, and to a finding."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from atf.conf.conffile import Line
+from atf.doctor.finding import SYNTAX, Finding, Kind
+from atf.doctor.loading.allowed import STAND_IN
+from atf.doctor.loading.daemons import LAST_KEY, Outcome
+from atf.doctor.settings import DUPLICATE_NODE, SELECT_TYPE
+from atf.slurm.version import Version
+
+STOPS = Kind("daemon-stops", "slurmctld or slurmd stops on these files, for the reason quoted")
+DEFUNCT = Kind("defunct", "a key or option that this release no longer acts on")
+UNTRACKED = Kind("tres-untracked", "a TRES that is billed or tracked in vain: slurmctld stops")
+
+_UNREADABLE = r"unrecognized key|not a valid (number|option)"
+_OBSOLETE = r"defunct|obsolete|no longer (supported|used)|deprecated|has (moved|been renamed)"
+# What only follows another complaint, or comes of our own settings at the end of the file.
+_NOISE = re.compile(
+    rf"{LAST_KEY}|Parse error in file|Unable to process|Could not open/read|more than once"
+    r"|Ignoring (Control|Backup)|Node configuration differs"
+)
+
+
+class _Reading(NamedTuple):
+    pattern: str
+    kind: Kind
+    fix: str
+    key: str = ""
+    """The key at fault, where Slurm names another or none."""
+
+
+_READINGS = (
+    _Reading(_UNREADABLE, SYNTAX, "Correct or remove it: see this release's manual of the file."),
+    _Reading(r"been removed", STOPS, "Remove it, or write what Slurm names in its place."),
+    _Reading(
+        r"not a configured TRES",
+        UNTRACKED,
+        "Add that TRES to AccountingStorageTRES, which needs slurmdbd, or take it out here.",
+    ),
+    _Reading(
+        r"slurmdbd is required",
+        UNTRACKED,
+        "Set AccountingStorageType=accounting_storage/slurmdbd, or remove AccountingStorageTRES.",
+        "AccountingStorageTRES",
+    ),
+    _Reading(r"Invalid node names in partition", STOPS, "Define each node that Nodes= names."),
+    _Reading(r"Duplicated Node", DUPLICATE_NODE, "Define each node once."),
+    _Reading(r"select/cons_", SELECT_TYPE, "Set SelectType=select/cons_tres.", "SelectType"),
+    _Reading(r"", STOPS, "Correct what Slurm names."),
+)
+
+
+class Suspect(NamedTuple):
+    """One key of one line."""
+
+    line: Line
+    key: str
+
+    def removed_from(self, lines: Iterable[Line]) -> list[Line]:
+        """A line goes with its first key."""
+        rest = tuple(pair for pair in self.line.pairs if pair[0] != self.key)
+        left = [Line(rest, self.line.place)] if self.key != self.line.pairs[0][0] else []
+        return [kept for it in lines for kept in (left if it.place == self.line.place else [it])]
+
+
+def of_parsing(outcome: Outcome) -> str:
+    """The first complaint that would have stopped a daemon which was only to parse."""
+    for said in _worth_reading(outcome):
+        is_fatal = said.startswith("fatal: ") and STAND_IN not in said
+        if is_fatal or re.search(_UNREADABLE, said):
+            return said
+    return ""
+
+
+def of_stopping(outcome: Outcome) -> str:
+    """The last words of a daemon that stopped."""
+    if not outcome.has_stopped:
+        return ""
+    said = [it for it in _worth_reading(outcome) if not re.match(rf"warning|.*({_OBSOLETE})", it)]
+    return " ".join(list(dict.fromkeys(said or outcome.complaints))[-2:]) or "nothing"
+
+
+def defunct(outcome: Outcome, lines: list[Line], version: Version) -> Iterable[Finding]:
+    for said in _worth_reading(outcome):
+        if re.search(_OBSOLETE, said) and not said.startswith("fatal: "):
+            for suspect in suspects(said, lines)[:1]:
+                cause = f"Slurm {version} starts, but passes over what {suspect.key} says here."
+                fix = "Remove what Slurm names, before a later release stops on it."
+                finding = DEFUNCT.warning(suspect.line.place, cause, fix)
+                yield dataclasses.replace(finding, slurm_says=said)
+
+
+def suspects(said: str, lines: list[Line]) -> list[Suspect]:
+    """The keys that a complaint may be about, likeliest first. Few name a line themselves."""
+    words = _words(said) | {_reading(said).key.lower()}
+    scores = {}
+    for line in lines:
+        for key, value in line.pairs:
+            is_named = key.lower() in words and key.lower() not in ("name", "nodename", "type")
+            score = 3 * is_named + 2 * bool(_words(value) & words) + (value.lower() in said.lower())
+            if score > 1:
+                scores[Suspect(line, key)] = score + 3 * (key.lower() == _reading(said).key.lower())
+    # Of two lines that contradict each other, Slurm stops at the later.
+    return sorted(scores, key=scores.__getitem__)[::-1]
+
+
+def finding(said: str, suspect: Suspect | None, who: str) -> Finding:
+    _, kind, fix, _ = _reading(said)
+    cause = f"{who} stops on {f'{suspect.key}= in this line' if suspect else 'these files'}."
+    found = kind.stopper(suspect.line.place if suspect else None, cause, fix)
+    return dataclasses.replace(found, slurm_says=said.replace(STAND_IN, "..."))
+
+
+def _worth_reading(outcome: Outcome) -> list[str]:
+    return [said for said in outcome.complaints if not _NOISE.search(said)]
+
+
+def _reading(said: str) -> _Reading:
+    return next(reading for reading in _READINGS if re.search(reading.pattern, said))
+
+
+def _words(text: str) -> set[str]:
+    words = re.findall(r"[\w/]+(?:[.:-]\w+)*", text.lower())
+    return {word for word in words if not word.isdecimal()} - {"no", STAND_IN}

@@ -1,0 +1,45 @@
+"""Findings from the controller alone: for nodes that are in no file, and GPUs that stand idle."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Iterator
+
+from atf.cluster import limits
+from atf.cluster.node import Node
+from atf.doctor import access, defaults
+from atf.doctor.finding import Finding, Kind
+from atf.doctor.live import Live
+from atf.jobs import pending
+from atf.slurm.gres import total
+
+STRANDED = Kind("stranded-gpus", "idle GPUs beside which no CPU or memory is free, at this moment")
+
+
+def check(live: Live, on_file: Collection[str]) -> Iterator[Finding]:
+    """The nodes `on_file` have been judged by their lines."""
+    settings = {name: limits.settings_in(it, live.config) for name, it in live.partitions.items()}
+    stranded: dict[str, tuple[int, str]] = {}
+    for name, record in live.nodes.items():
+        if not total(record.gres, "gpu"):
+            continue
+        views = [
+            Node(record, settings[it]) for it in record.members("Partitions") if it in settings
+        ]
+        if name not in on_file:
+            found = [finding for node in views for finding in defaults.of_node(node)]
+            found += access.of_node(Node(record, live.config), has_partitions=bool(settings))
+            yield from (dataclasses.replace(finding, nodes=(name,)) for finding in found)
+        reasons = [pending.stranded(node) for node in views]
+        if reasons and all(reasons) and record.number("CPUAlloc"):
+            stranded[name] = pending.idle_gpus(views[0]), str(reasons[0])
+    if stranded:
+        first, (_, reason) = next(iter(stranded.items()))
+        finding = STRANDED.warning(
+            None,
+            f"Idle GPUs that no plain job of one GPU can have now: "
+            f"{sum(count for count, _ in stranded.values())}. For one, {first} {reason}.",
+            "`atf why JOB` names who holds what. To keep room beside the GPUs, give jobs without "
+            "one a partition with MaxCPUsPerNode and MaxMemPerNode.",
+        )
+        yield dataclasses.replace(finding, nodes=tuple(stranded))
