@@ -1,16 +1,19 @@
-"""How an attached run's queries, time and memory grow with the cluster: about two minutes.
+"""How an attached run's queries, time and memory grow with the cluster: about a minute.
 
-`--atf-every-node` is attached to sandboxes of 6 and 64 nodes, and the parsers read the output of
-1,000 and 10,000 nodes. Each target is the growth that would be linear.
+`--atf-every-node` is attached to sandboxes of 6 and 64 nodes, beside one bare srun on each node,
+and the parsers read the output of 1,000 and 10,000 nodes.
 """
 
 import bisect
 import re
+import statistics
 import sys
 import tempfile
 import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 from measure import ROOT, Targets, passing
 
@@ -37,17 +40,36 @@ def pytest_unconfigure():
 """
 
 
+def bare_sruns(sandbox):
+    """The seconds that a task on every GPU takes without atf, 16 nodes at a time."""
+
+    def srun(node):
+        result = sandbox.slurm.run(["srun", "-w", node, "-n8", "--gpus-per-task=1", "true"])
+        assert result.ok, result
+
+    begun = time.monotonic()
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(srun, sandbox.inventory.nodes))
+    return time.monotonic() - begun
+
+
 def every_node(count):
     shape = Shape((NodeShape(count, "gpu:8,mps:800", cpus=8),))
     with tempfile.TemporaryDirectory() as folder, Sandbox(shape) as sandbox:
+        bare = statistics.median(bare_sruns(sandbox) for _ in range(3))
         Path(folder, "meter.py").write_text(METER)
         arguments = ["-p", "meter", "--atf-cluster=attach", "--atf-every-node"]
         module = ROOT / "testsuite/test_every_node.py"
         seconds, _ = passing(*arguments, module, env=sandbox.environment, cwd=folder)
         megabytes, *times = map(float, Path(folder, "meter.txt").read_text().split())
     busiest = max(bisect.bisect(times, at + 1) - index for index, at in enumerate(times))
-    print(f"{count} nodes: {len(times)} queries, {seconds:.1f} s, {megabytes:.0f} MB")
-    return {"queries": len(times), "time": seconds, "memory": megabytes}, busiest
+    print(
+        f"{count} nodes: {len(times)} queries, {seconds:.1f} s, {megabytes:.0f} MB; "
+        f"bare sruns {bare:.1f} s"
+    )
+    return SimpleNamespace(
+        queries=len(times), busiest=busiest, memory=megabytes, slowdown=seconds / bare
+    )
 
 
 def parsing(count):
@@ -72,13 +94,13 @@ def parsing(count):
 
 def main():
     targets = Targets()
-    (small, busiest), (large, busiest_large) = every_node(6), every_node(64)
+    small, large = every_node(6), every_node(64)
     few, many = parsing(1_000), parsing(10_000)
-    targets.at_most("most status queries in any second", max(busiest, busiest_large), 5, "")
-    for what in small:
-        targets.at_most(
-            f"{what}, 64 nodes over 6", large[what] / small[what], round(64 / 6, 1), "x"
-        )
+    targets.at_most("every node of 64, over bare sruns", large.slowdown, 4, "x")
+    targets.at_most("most status queries in any second", max(small.busiest, large.busiest), 5, "")
+    # With a quarter for noise, since waiting for jobs to end takes a look or two more or less.
+    targets.at_most("queries, 64 nodes over 6", large.queries / small.queries, 1.25, "x")
+    targets.at_most("memory, 64 nodes over 6", large.memory / small.memory, round(64 / 6, 1), "x")
     for what in few:  # with a fifth for noise, since exactly linear is what is expected
         targets.at_most(f"parsing {what}, 10,000 nodes over 1,000", many[what] / few[what], 12, "x")
     return targets.missed

@@ -1,58 +1,25 @@
-"""Every node: each GPU of each selected node can be had and is shown rightly. Opt-in."""
+"""Every node: each GPU of each selected node can be had, is shown rightly, and computes. Opt-in.
 
-import contextlib
+With --atf-free-gpus it is each GPU that is free now.
+"""
+
+import time
 
 import pytest
 
 from atf import CouldNotCheck, NotApplicable, Wrong
-from atf.slurm import queries
+from atf.gpu import promises
+from atf.gpu.asking import together
+from atf.gpu.inspection import Cards, binds_to_sockets, device_files, files_that_open
+from atf.slurm.gres import SHARED
 
+from .rounds import Rounds, free_gpus
 from .support import all_gpus, due, seen
 
 pytestmark = pytest.mark.atf_every_node
 
-
-class Rounds:
-    """Visits nodes side by side, so that one that is bad or busy hides nothing about the others."""
-
-    def __init__(self, cluster):
-        self.wrong, self.unchecked = [], []
-        self._marks = cluster.history.observed.is_right
-
-    def approve(self, node, gpu):
-        self._marks.setdefault((node.name, gpu), True)
-
-    def blame(self, node, gpus, complaint):
-        self.wrong.append(f"{node} GPU {','.join(map(str, gpus))}: {complaint}")
-        self._marks.update({(node.name, gpu): False for gpu in gpus})
-
-    @contextlib.contextmanager
-    def visiting(self, node):
-        try:
-            yield
-        except Wrong as error:
-            self.blame(node, all_gpus(node), error)
-        except CouldNotCheck as error:
-            self.unchecked.append(f"{node}: {error}")
-
-    def start(self, nodes, submit):
-        """The jobs that began, by node. All are submitted before any is waited for."""
-        jobs, started = {}, {}
-        for node in nodes:
-            with self.visiting(node):
-                jobs[node] = submit(node)
-        for node, job in jobs.items():
-            with self.visiting(node):
-                started[node] = job.started()
-        return started
-
-    def conclude(self):
-        __tracebackhide__ = True
-        if self.wrong:
-            unchecked = [f"could not check {line}" for line in self.unchecked]
-            raise Wrong("\n".join(self.wrong + unchecked))
-        if self.unchecked:
-            raise CouldNotCheck("\n".join(self.unchecked))
+# After this, a step that has not begun is worth the queries that tell why.
+SLOW_STEP_SECONDS = 20
 
 
 @pytest.fixture
@@ -61,85 +28,196 @@ def rounds(cluster):
 
 
 @pytest.fixture
+def cards(cluster):
+    return Cards(cluster)
+
+
+@pytest.fixture
 def records(cluster):
     """The selected nodes that have GPUs, or should have, with their state now."""
     nodes = [node for node in cluster.nodes.values() if node.gpus or has_own_gpu_line(node)]
     if not nodes:
         raise NotApplicable("no node with GPUs among those selected")
-    now = queries.nodes(cluster.slurm, (node.name for node in nodes))
-    return {node: now[node.name] for node in nodes}
+    now = cluster.provider.look_at(node.name for node in nodes)
+    expect = cluster.provider.site.expect
+    records = {}
+    for node in nodes:
+        if expect and node.name in expect.out and trouble_of(node, now[node.name]):
+            remark = f"{node} was not checked: it is known to be out ({expect.out[node.name]})"
+            cluster.history.observed.remarks.append(remark)
+        else:
+            records[node] = now[node.name]
+    if not records:
+        raise NotApplicable("all selected GPU nodes are known to be out")
+    return records
 
 
 def has_own_gpu_line(node):
     return any(line.nodes for line in node.gres_lines("gpu") or ())
 
 
+def trouble_of(node, record):
+    return record.trouble or (None if node.gpus else f"{node} has no gpu in its Gres=")
+
+
 @pytest.fixture
-def usable(records):
-    nodes = [node for node, record in records.items() if node.gpus and not record.trouble]
-    if not nodes:
+def wanted(cluster, records, rounds):
+    """How many GPUs to ask of each node that takes jobs. For a busy one it may be 0."""
+    site, counts = cluster.provider.site, {}
+    usable = {node: record for node, record in records.items() if not trouble_of(node, record)}
+    if not usable:
         raise CouldNotCheck("no selected GPU node takes jobs")
-    return nodes
+    for node, record in usable.items():
+        is_reserved = record.is_reserved and not site.reservation
+        if site.free_gpus:
+            counts[node] = 0 if is_reserved else free_gpus(node, record)
+        elif is_reserved:
+            rounds.could_not_check(node, "reserved; to run inside, give --atf-reservation=NAME")
+        else:
+            counts[node] = len(node.gpus)
+    return counts
 
 
+@pytest.mark.atf_reads_only
 def test_every_gpu_node_takes_jobs(records):
     """No GPU node is drained, down or invalid, or hides the GPUs that gres.conf gives it."""
-    troubles = [record.trouble for record in records.values() if record.trouble]
-    troubles += [f"{node} has no gpu in its Gres=" for node in records if not node.gpus]
+    troubles = [trouble_of(node, record) for node, record in records.items()]
 
-    assert troubles == []
+    assert list(filter(None, troubles)) == []
 
 
-def a_task_per_gpu(node):
+def a_task_per_gpu(node, gpus):
+    numbers = range(len(gpus)) if node.confines_devices else gpus
     return {
-        "gres": f"gpu:{len(node.gpus)}",
-        "gpu_bind": "map_gpu:" + ",".join(map(str, all_gpus(node))),
-        "ntasks": max(2, len(node.gpus)),  # older versions do not bind a lone task
+        "gres": f"gpu:{len(gpus)}",
+        "gpu_bind": len(gpus) > 1 and "map_gpu:" + ",".join(map(str, numbers)),
+        "ntasks": len(gpus),
         "overcommit": True,
         "mem": 0,
     }
 
 
-def test_every_device_of_every_node_is_given_out_and_shown(cluster, usable, rounds):
-    """On each node, one job has all GPUs, and each of its tasks is shown a different one."""
-    jobs = rounds.start(
-        usable, lambda node: cluster.sbatch(gres=f"gpu:{len(node.gpus)}", node=node)
-    )
-    for node, job in jobs.items():
-        with rounds.visiting(node):
-            for who, devices in (
-                ("controller", job.allocation.gpus),
-                ("batch script", job.devices),
-            ):
-                if odd := sorted(set(devices) ^ set(all_gpus(node))):
-                    rounds.blame(node, odd, f"the {who} shows {list(devices)}")
-    steps = {node: job.step(**a_task_per_gpu(node)) for node, job in jobs.items()}
-    for node, step in steps.items():
-        with rounds.visiting(node):
-            for gpu, task in zip(all_gpus(node), step.tasks, strict=False):
-                if task.devices == (gpu,):
-                    rounds.approve(node, gpu)
-                else:
-                    rounds.blame(node, [gpu], f"its task sees {list(task.devices)}")
+def settling(step):
+    deadline = time.monotonic() + SLOW_STEP_SECONDS
+    while not step.has_settled and time.monotonic() < deadline:
+        yield
 
+
+def complaints_by_variables(task, gpu):
+    try:
+        return [] if task.devices == (gpu,) else [f"its task sees {list(task.devices)}"]
+    except Wrong as error:
+        return [str(error)]
+
+
+def complaints_by_files(tasks):
+    """Without File=, nothing tells which GPU a confined task has: only that it is its own."""
+    opened = yield from together([files_that_open(task) for task in tasks])
+    listed = [task.listed(task.device_variable) for task in tasks]
+    views = list(zip(listed, map(sorted, opened), strict=True))
+    return [
+        [f"its task has {names} and opens {files}, which is no GPU of its own"]
+        * (len(names) != 1 or (bool(files) and views.count((names, files)) > 1))
+        for names, files in views
+    ]
+
+
+def test_every_device_of_every_node_is_given_out_and_shown(cluster, wanted, rounds, cards):
+    """On each node, one job has all GPUs, and each of its tasks computes on a different one."""
+    observed = cluster.history.observed
+    if cluster.provider.site.free_gpus:
+        observed.busy |= {(node.name, gpu) for node in wanted for gpu in all_gpus(node)}
+
+    def look(node, job):
+        gpus = job.allocation.gpus
+        observed.busy -= {(node.name, gpu) for gpu in gpus}
+        if len(gpus) < wanted[node]:
+            missing = sorted(set(all_gpus(node)) - set(gpus))
+            rounds.blame(node, missing, f"the controller shows {list(gpus)}")
+        if odd := sorted(set(job.devices) ^ set(gpus)):
+            rounds.blame(node, odd, f"the batch script shows {list(job.devices)}")
+        yield from device_files(job.task)
+        has_cards = cards.may_ask(node)
+        is_opaque = len(gpus) > 1 and node.confines_devices and not all(g.file for g in node.gpus)
+        step = job.step(**a_task_per_gpu(node, gpus))
+        if not (has_cards or is_opaque):
+            step.dismiss()  # its tasks have only to report
+        yield from settling(step)
+        tasks = dict(zip(gpus, step.tasks, strict=True))
+        if is_opaque:
+            cluster.history.holds.remove(*step.holds)  # no rule could judge it
+            complaints = yield from complaints_by_files(step.tasks)
+        else:
+            complaints = [complaints_by_variables(task, gpu) for gpu, task in tasks.items()]
+        faults = dict(zip(gpus, complaints, strict=True))
+        # A task that is shown another GPU would say nothing about this one.
+        asked = [gpu for gpu in gpus if has_cards and not faults[gpu]]
+        works = [cards.ask("its task", tasks[gpu], (gpu,)) for gpu in asked]
+        grants = list(filter(None, (yield from together(works))))
+        for grant in grants:
+            faults[grant.gpus[0]] += cards.gpu_faults(grant)
+        for one, other, uuid in promises.twins(grants):
+            for (gpu,), (twin,) in ((one.gpus, other.gpus), (other.gpus, one.gpus)):
+                faults[gpu].append(f"it is the same card as GPU {twin}, {uuid}")
+        for gpu, texts in faults.items():
+            rounds.judge(node, gpu, texts)
+        step.dismiss()
+
+    rounds.visit({node: {"gres": f"gpu:{count}"} for node, count in wanted.items() if count}, look)
+
+    observed.warnings += promises.odd_ones(observed.cards, cluster.nodes)
     rounds.conclude()
 
 
-def test_every_node_gives_out_its_shares(cluster, usable, rounds):
-    """On each node that shares its GPUs, a job sees its device and its share of that."""
-    sharing = [node for node in usable if node.sharing and not node.is_given_whole]
+def test_every_node_gives_out_its_shares(cluster, records, wanted, rounds, cards):
+    """On each node that shares its GPUs, a job sees its share, and MPS holds it to that."""
+    sharing = [node for node in wanted if node.sharing and not node.is_given_whole]
     if not sharing:
         raise NotApplicable("no node with MPS or shards among those selected")
+    if cluster.provider.site.free_gpus:  # a newcomer may make the site's Prolog restart MPS
+        in_use = {n for n in sharing for g in records[n].gres_used if g.name in SHARED and g.count}
+        sharing = [node for node in sharing if wanted[node] and node not in in_use]
     half = {node: max(1, node.shares_per_gpu(node.sharing) // 2) for node in sharing}
-    jobs = rounds.start(
-        sharing, lambda node: cluster.sbatch(gres=f"{node.sharing}:{half[node]}", node=node)
-    )
-    for node, job in jobs.items():
-        with rounds.visiting(node):
-            expected = due(half[node], job, node)
-            if seen(job) == expected:
-                rounds.approve(node, *expected["devices"])
-            else:
-                rounds.blame(node, expected["devices"], f"expected {expected} / seen {seen(job)}")
 
+    def look(node, job):
+        expected = due(half[node], job, node)
+        (gpu,) = expected["devices"]
+        if seen(job) != expected:
+            rounds.blame(node, [gpu], f"expected {expected} / seen {seen(job)}")
+            return
+        grant = yield from cards.ask(str(job), job.task, (gpu,))
+        if grant and (faults := list(promises.mps_faults(grant))):
+            rounds.blame(node, [], *faults)
+        else:
+            rounds.judge(node, gpu, cards.gpu_faults(grant) if grant else [])
+
+    rounds.visit({node: {"gres": f"{node.sharing}:{half[node]}"} for node in sharing}, look)
+    rounds.conclude()
+
+
+def test_every_node_keeps_a_job_to_its_card(cluster, wanted, rounds, cards):
+    """On each node, a confined job reaches no other card, and a bound one is on its socket."""
+    nodes = [node for node in wanted if len(node.gpus) > 1 and not node.is_given_whole]
+    if not nodes:
+        raise NotApplicable("no node that gives out one of several GPUs among those selected")
+
+    def look(node, job):
+        (gpu,) = job.allocation.gpus
+        if not (grant := (yield from cards.ask(str(job), job.task, (gpu,), reach=True))):
+            cards.require(node)
+        faults = list(cards.reach_faults(grant))
+        if binds_to_sockets(node) and not (faults or grant.sight.failure):
+            faults += yield from cards.socket_faults(job.task, grant)
+        for fault in faults:
+            rounds.blame(node, [], fault)
+        if not faults:
+            rounds.judge(node, gpu, cards.gpu_faults(grant))
+
+    requests = {}
+    for node in filter(wanted.get, nodes):
+        with rounds.visiting(node):
+            cards.require(node)
+            binding = binds_to_sockets(node) and "enforce-binding"
+            requests[node] = {"gres": "gpu:1", "gres_flags": binding}
+    rounds.visit(requests, look)
     rounds.conclude()

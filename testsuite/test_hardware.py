@@ -11,11 +11,12 @@ from atf.errors import CouldNotCheck, NotApplicable
 from atf.gpu.inside import LOAD_SECONDS, Inside, rates
 from atf.gpu.promises import PAIR
 from atf.gpu.sizes import MIB
+from atf.probe.probe import OCCUPIED
 
 pytestmark = pytest.mark.atf_real_gpus
 
-# What a context and the load's three matrices take at the least, and what may stay of a server's.
-LOAD_MEMORY, MEMORY_NOISE = 192 * MIB, 64 * MIB
+# What may stay of an MPS server's.
+MEMORY_NOISE = 64 * MIB
 
 
 @pytest.fixture(params=["one GPU", "all GPUs"])
@@ -85,7 +86,7 @@ def test_no_outsider_uses_an_allocated_gpu(cluster, node, gpus):
     """A job finds no process on its GPUs, and while it uses them none but its own."""
     inside = start(cluster, node, gpus)
     before = inside.usage()
-    pid = inside.leave_running().pid
+    pid = inside.leave_running()
 
     usage = inside.usage()
     require_sight_of(pid, usage)
@@ -103,10 +104,10 @@ def test_nothing_of_a_job_stays_on_the_card(cluster, node, kind, ending):
     inside = start(cluster, node, gres)
     before = inside.usage()
     launched = time.monotonic()
-    pid = inside.leave_running().pid
+    pid = inside.leave_running()
     during = inside.usage()
     require_sight_of(pid, during)
-    assert during.memory - before.memory >= LOAD_MEMORY
+    assert during.memory - before.memory >= OCCUPIED
 
     getattr(inside.job, ending)()
     successor = start(cluster, node, gres)

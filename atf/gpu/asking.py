@@ -115,12 +115,18 @@ def time_limit() -> float:
     return float(text)
 
 
-def answers(task: Task, folder: Path, *questions: str) -> Waiting[dict[str, Any]]:
-    """By question, with `failed` if the driver gave none. `folder` is one that the nodes see."""
-    copy, seconds = folder / PROBE.name, time_limit()
+def probe_command(folder: Path, seconds: float, *questions: str) -> list[str]:
+    """`folder` is one that the nodes see."""
+    copy = folder / PROBE.name
     if not copy.exists():
         shutil.copyfile(PROBE, copy)
-    command = task.spawn(["sh", "-c", _LAUNCH, "sh", str(copy), str(seconds), *questions])
+    return ["sh", "-c", _LAUNCH, "sh", str(copy), str(seconds), *questions]
+
+
+def answers(task: Task, folder: Path, *questions: str) -> Waiting[dict[str, Any]]:
+    """By question, with `failed` if the driver gave none."""
+    seconds = time_limit()
+    command = task.spawn(probe_command(folder, seconds, *questions))
     begun, hung = time.monotonic(), f"the driver did not answer in {seconds:g} s"
     while not command.has_ended:
         waited = time.monotonic() - begun

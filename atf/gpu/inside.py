@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from atf.cluster.polling import happens
 from atf.errors import BadInput, CouldNotCheck, NotApplicable
 from atf.gpu import jobload, mps, python_module
-from atf.gpu.asking import answers, finish
+from atf.gpu.asking import answers, finish, parse_answers, probe_command, time_limit
 from atf.gpu.errors import DeviceFailed, NoGpu
 from atf.gpu.hold import Status
 from atf.gpu.inspection import Cards, device_files
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from atf.jobs.job import Job
 
 LOAD_SECONDS = 120
+"""What is started in a job is gone after this long, even where Slurm fails to end it."""
 
 _PATIENCE = 60
 _WINDOW_SECONDS = 1.0
@@ -105,7 +106,7 @@ class Inside:
     @contextmanager
     def computing(self) -> Iterator[Running]:
         """Full load until the block ends. It then stops gently, to spare its MPS neighbours."""
-        command = self.job.task.spawn(_load(compute=LOAD_SECONDS, sleep=0))
+        command = self.job.task.spawn([*python_module(jobload.__name__), str(LOAD_SECONDS)])
         load = Running(self, command)
         try:
             yield load
@@ -115,12 +116,15 @@ class Inside:
         if exit_code:
             raise load.failure()
 
-    def leave_running(self) -> Running:
-        """An idle holder of the job's GPUs, in the background, which only Slurm will end."""
-        hold = _load(compute=0.01, sleep=LOAD_SECONDS)
-        load = Running(self, self.job.task.spawn(["sh", "-c", '"$@" & wait $!', "sh", *hold]))
-        load.status_after(0)
-        return load
+    def leave_running(self) -> int:
+        """The id of an idle process on the job's GPUs, in the background, for Slurm to end."""
+        probe = probe_command(self._folder, 2 * LOAD_SECONDS, f"occupy={LOAD_SECONDS}")
+        command = self.job.task.spawn(["sh", "-c", '"$@" & wait $!', "sh", *probe])
+        happens(lambda: parse_answers(command.stdout) or command.has_ended, time_limit())
+        found = parse_answers(command.stdout)
+        if "occupy" not in found:
+            raise DeviceFailed(f"in {self}, {found.get('failed', 'the driver does not answer')}")
+        return int(found["occupy"])
 
     def _survey(self) -> tuple[list[str], list[dict[str, Any]]]:
         """The UUIDs of the job's GPUs, and all cards that NVML shows it."""
@@ -186,10 +190,6 @@ class Running:
     def __init__(self, inside: Inside, command: Command) -> None:
         self._inside, self._command = inside, command
 
-    @property
-    def pid(self) -> int:
-        return self.status_after(0).pid
-
     def statuses(self) -> list[Status]:
         """Those since it began to compute."""
         lines = self._command.stdout.split("\n")[:-1]
@@ -210,7 +210,7 @@ class Running:
         words = self._command.stderr.strip() or "it fell silent"
         if _NO_INSTALLATION.search(words):
             return NoGpu(
-                f"{self._inside} cannot run the load with {sys.executable}: "
+                f"jobs cannot run the load with {sys.executable}: "
                 "install slurm-atf[gpu] in a folder that the nodes share"
             )
         kind = DeviceFailed if words.startswith(jobload.FAILED) else CouldNotCheck
@@ -231,8 +231,3 @@ def _rate(load: Running, begin: float) -> float:
     while last.verified - first.verified < 20 and last.time - first.time < 20:
         last = load.status_after(last.time + _WINDOW_SECONDS)
     return (last.verified - first.verified) / (last.elapsed - first.elapsed)
-
-
-def _load(compute: float, sleep: float) -> list[str]:
-    # With a time limit, so that it is gone in the end even where Slurm fails to end it.
-    return [*python_module(jobload.__name__), *map(str, (compute, sleep, LOAD_SECONDS))]

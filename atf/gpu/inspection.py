@@ -73,7 +73,10 @@ class Cards:
         grants = [(task, grant) for (_, task), grant in found if grant]
         faults = []
         for task, grant in grants:
-            texts = [*self.setup_faults(grant), *self.gpu_faults(grant)]
+            texts, of_the_gpu = list(promises.mps_faults(grant)), self.gpu_faults(grant)
+            if of_the_gpu and len(grant.gpus) == 1 and not texts:
+                self._observed.is_right[grant.node.name, grant.gpus[0]] = False
+            texts += of_the_gpu
             texts += self.reach_faults(grant) if reach else []
             texts += finish(self.socket_faults(task, grant)) if sockets else []
             where = (
@@ -125,6 +128,12 @@ class Cards:
         is_shared = task.percentage or task.shards
         if is_shared and _CROWDED.search(troubles) and self._cluster.roster.visitors([node.name]):
             raise CouldNotCheck(f"{who} shares {node} with other people's jobs, and {troubles}")
+        group = self._demands(node)
+        if gpus and not troubles and not any(promises.mps_faults(grant)):
+            if group.min_driver and not sight.driver:
+                raise CouldNotCheck(f"{who} cannot tell the version of {node}'s driver")
+            if group.mps_enforced and task.percentage and not sight.has_computed:
+                raise CouldNotCheck(f"it takes python3 on {node} to see that MPS is enforced")
         return grant
 
     def gpu_faults(self, grant: Grant) -> list[str]:
@@ -136,21 +145,6 @@ class Cards:
             *promises.grant_faults(grant),
             *promises.unmet_demands(grant, self._demands(grant.node)),
         ]
-
-    def setup_faults(self, grant: Grant) -> list[str]:
-        """What is wrong with the site's MPS, and says nothing against a GPU."""
-        faults, group, sight = (
-            list(promises.mps_faults(grant)),
-            self._demands(grant.node),
-            grant.sight,
-        )
-        if faults or sight.failure or not grant.gpus:
-            return faults
-        if group.min_driver and not sight.driver:
-            raise CouldNotCheck(f"{grant.who} cannot tell the version of {grant.node}'s driver")
-        if group.mps_enforced and grant.percentage and not sight.has_computed:
-            raise CouldNotCheck(f"it takes python3 on {grant.node} to see that MPS is enforced")
-        return []
 
     def reach_faults(self, grant: Grant) -> Iterator[str]:
         """Reaching other cards is wrong where confinement is promised, and a risk elsewhere."""

@@ -1,4 +1,4 @@
-"""The hardware tests' load, run in a job: `jobload COMPUTE SLEEP DURATION`, each in seconds.
+"""The hardware tests' load, run in a job: `jobload SECONDS`.
 
 It prints a status in JSON five times a second, and ends with 1 if a device fails.
 """
@@ -19,8 +19,8 @@ from atf.gpu.stop import Stop
 FAILED = "The device failed: "
 
 
-def main(compute: float, sleep: float, duration: float) -> None:
-    plan = Plan(fraction=0, compute=compute, sleep=sleep, interval=0.2)
+def main(duration: float) -> None:
+    plan = Plan(fraction=0, sleep=0, interval=0.2)
     with Stop(duration) as stop, closing(hold(driver.visible_devices(), plan, stop)) as statuses:
         for status in statuses:
             print(json.dumps(asdict(status)), flush=True)
@@ -29,6 +29,6 @@ def main(compute: float, sleep: float, duration: float) -> None:
 
 if __name__ == "__main__":
     try:
-        main(*map(float, sys.argv[1:]))
+        main(float(sys.argv[1]))
     except DeviceFailed as error:
         sys.exit(f"{FAILED}{error}")

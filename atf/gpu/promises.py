@@ -156,12 +156,13 @@ def socket_faults(grant: Grant, socket_of: Mapping[int, int]) -> Iterator[str]:
 
 
 def odd_ones(cards: Iterable[Card], nodes: Mapping[str, Node]) -> Iterator[str]:
-    """The cards that differ from most that Slurm calls the same, on nodes of the same Gres=."""
+    """The cards that differ from most that Slurm calls the same, on nodes that are alike."""
     groups: dict[object, list[Card]] = defaultdict(list)
     for card in cards:
         if card.gpu is not None:
             node = nodes[card.node]
-            groups[kind_of(node), node.gpus[card.gpu].type].append(card)
+            types = tuple(gpu.type for gpu in node.gpus)
+            groups[types, node.cpus, types[card.gpu]].append(card)
     for group in groups.values():
         for what, values in (
             ("model", [card.model for card in group]),
@@ -175,11 +176,6 @@ def odd_ones(cards: Iterable[Card], nodes: Mapping[str, Node]) -> Iterator[str]:
                     f"odd one out: {_places(odd, group)} has the {what} {value}, where "
                     f"{counts[0][1]} of {len(group)} like GPUs have {counts[0][0]}"
                 )
-
-
-def kind_of(node: Node) -> object:
-    """The same for nodes that are alike."""
-    return tuple((item.name, item.type, item.count) for item in node.record.gres), node.cpus
 
 
 def _places(odd: Sequence[Card], group: Sequence[Card]) -> str:

@@ -10,6 +10,7 @@ import json
 import os
 import signal
 import sys
+import time
 from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
 
 TYPE_CHECKING = False  # importing typing would take as long as all the rest
@@ -18,8 +19,9 @@ if TYPE_CHECKING:
     from typing import Any
 
 NO_DAEMON = "/nonexistent"
-CHUNK = 64 << 20
+OCCUPIED = 192 << 20
 
+_CHUNK = 64 << 20
 _NO_DEVICE = 100
 _MULTIPROCESSORS, _MPS_ENABLED = 16, 133
 _BLOCKS, _THREADS = 64, 256
@@ -173,9 +175,19 @@ def allocate(wanted: int) -> "Iterator[object]":
     cuda, devices = start_cuda()
     enter(cuda, devices[0])
     granted = 0
-    while granted < wanted and optional(cuda.get, c_uint64, "cuMemAlloc_v2", c_size_t(CHUNK)):
-        granted += CHUNK
+    while granted < wanted and optional(cuda.get, c_uint64, "cuMemAlloc_v2", c_size_t(_CHUNK)):
+        granted += _CHUNK
     yield granted
+
+
+def occupy(seconds: int) -> "Iterator[object]":
+    """Holds some memory on each card, under the process id that it answers with."""
+    cuda, devices = start_cuda()
+    for device in devices:
+        enter(cuda, device)
+        cuda.get(c_uint64, "cuMemAlloc_v2", c_size_t(OCCUPIED))
+    yield os.getpid()
+    time.sleep(seconds)
 
 
 def host() -> "Iterator[object]":
@@ -225,11 +237,14 @@ def use_of(nvml: Library, index: int) -> "dict[str, Any]":
     }
 
 
-QUESTIONS: "dict[str, Any]" = {ask.__name__: ask for ask in (cards, reach, allocate, host, usage)}
+QUESTIONS: "dict[str, Any]" = {
+    ask.__name__: ask for ask in (cards, reach, allocate, occupy, host, usage)
+}
 
 
 def say(key: str, answer: object) -> None:
     os.write(1, json.dumps({key: answer}).encode() + b"\n")
+    os.close(os.dup(1))  # NFS shows other hosts what was written only after a close
 
 
 def put(question: str) -> int:

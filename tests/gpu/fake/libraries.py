@@ -22,14 +22,14 @@ cuda, nvml = SimpleNamespace(), SimpleNamespace()
 state = SimpleNamespace(buffers={}, allocated=machine.CONTEXT, callbacks=[])
 
 
-def export(*types, status_of_bug=999):
+def export(*types):
     def add(function):
         def guarded(*arguments):
             try:
                 return function(*arguments) or 0
             except Exception:
                 sys.excepthook(*sys.exc_info())
-                return status_of_bug
+                return 999
 
         state.callbacks.append(CFUNCTYPE(c_int, *types)(guarded))
         untyped = CFUNCTYPE(c_int)(ctypes.cast(state.callbacks[-1], c_void_p).value)
@@ -128,7 +128,9 @@ def cuModuleGetFunction(kernel, module, name):
 def cuMemAlloc_v2(address, size):
     state.allocated += size
     address[0] = 2**43 + state.allocated
-    return 2 * (state.allocated > machine.cap(state.daemon) or machine.setting("full", False))
+    if size > 2**26:  # by the one that stays
+        machine.publish(state.card, {"memory": state.allocated, "busy_until": 0, "mps": False})
+    return 2 * (state.allocated > machine.cap(state.daemon))
 
 
 @export(c_uint64, c_void_p, c_uint64)

@@ -1,0 +1,196 @@
+"""Visits many nodes side by side, so that a bad, busy or slow one holds up no other."""
+
+import contextlib
+import re
+import time
+from collections import defaultdict, deque
+
+from atf import CouldNotCheck, NotApplicable, Wrong
+from atf.cluster.polling import Backoff, ticks
+from atf.errors import CannotRun
+from atf.jobs import neighbours
+from atf.jobs.pending import HOPELESS
+from atf.slurm import hostlist, queries
+from atf.slurm.gres import SHARED, total
+
+from .support import all_gpus
+
+# Jobs that begin close together share one query. None waits longer than _LONGEST for the others.
+_LULL, _LONGEST = 1.5, 10
+# Last in the queue, and short enough for backfill to fit it in before anybody else's turn.
+_HUMBLE = {"nice": 2_000_000_000, "time": 2}
+
+
+def free_gpus(node, record):
+    """How many GPUs a small job could have now."""
+    cpus = node.cpus - record.number("CPUAlloc")
+    has_memory = not node.tracks_memory or record.number("AllocMem") < node.memory
+    if cpus < (node.cpus if node.is_given_whole else node.threads) or not has_memory:
+        return 0
+    shared = [item for item in record.gres_used if item.name in SHARED and item.count]
+    named = {gpu for item in shared for gpu in item.indices}
+    named |= {gpu for item in shared for gpu, (used, _) in enumerate(item.shares) if used}
+    return max(0, len(node.gpus) - total(record.gres_used, "gpu") - (len(named) or len(shared)))
+
+
+class Rounds:
+    def __init__(self, cluster):
+        self._cluster, self._provider = cluster, cluster.provider
+        self._is_humble = cluster.provider.site.free_gpus
+        self._wrong, self._is_right = [], cluster.history.observed.is_right
+        self._unchecked, self._skipped = defaultdict(list), []
+        self._unsent, self._waiting, self._active = deque(), {}, {}
+
+    def judge(self, node, gpu, complaints):
+        for complaint in complaints:
+            self.blame(node, [gpu], complaint)
+        self._is_right.setdefault((node.name, gpu), True)
+
+    def blame(self, node, gpus, complaint):
+        """`gpus` are those that the complaint is evidence against, which may be none."""
+        place = f"{node} GPU {','.join(map(str, gpus))}" if gpus else node
+        self._wrong.append(f"{place}: {complaint}")
+        self._is_right.update({(node.name, gpu): False for gpu in gpus})
+
+    def could_not_check(self, node, reason):
+        self._unchecked[str(reason)].append(node.name)
+        self._cluster.history.observed.busy -= {(node.name, gpu) for gpu in all_gpus(node)}
+
+    @contextlib.contextmanager
+    def visiting(self, node):
+        """What goes wrong inside is about the node as a whole, and says nothing against a GPU."""
+        try:
+            yield
+        except CannotRun:
+            raise
+        except CouldNotCheck as error:
+            self.could_not_check(node, error)
+        except NotApplicable as error:
+            self._skipped.append(error)
+        except Wrong as error:
+            self.blame(node, [], error)
+
+    def visit(self, requests, look):
+        """Runs a batch job on each node, and ends it as soon as `look(node, job)` is done.
+
+        `look` yields whenever it waits. With --atf-free-gpus, a job without room is withdrawn.
+        """
+        self._unsent += requests.items()
+        reported, poll = {}, None
+        news = time.monotonic()
+        for _ in ticks(float("inf"), longest=0.05):
+            if self._submit():
+                news, poll = time.monotonic(), None
+            for node, job in self._waiting.items():
+                if node not in reported and job.has_run:
+                    reported[node] = news = time.monotonic()
+                    poll = None
+            now = time.monotonic()
+            is_complete = len(reported) == len(self._waiting) or now - news > _LULL
+            if reported and (is_complete or now - min(reported.values()) > _LONGEST):
+                self._begin(list(reported), look)
+                reported.clear()
+            self._advance()
+            poll = poll or Backoff(first=2 * _LULL, longest=5)
+            if self._waiting and not reported and poll.is_due():
+                self._look_at_the_queue(now - news)
+            if not (self._unsent or self._waiting or self._active):
+                return
+
+    def _submit(self):
+        """Sends jobs for a while. False if it sent none."""
+        begun, before = time.monotonic(), len(self._waiting)
+        site_options = self._provider.site.job_options
+        humble = {k: v for k, v in _HUMBLE.items() if self._is_humble and k not in site_options}
+        while self._unsent and time.monotonic() - begun < _LONGEST:
+            if self._unsent[0] is None:  # the site's limit of jobs was reached
+                if self._waiting or self._active:
+                    break
+                self._unsent.popleft()
+                self._cluster.roster.finish()
+            node, request = self._unsent.popleft()
+            with self.visiting(node):
+                try:
+                    self._waiting[node] = self._cluster.sbatch(node=node, **request, **humble)
+                except (CouldNotCheck, NotApplicable) as error:
+                    if "SubmitJob" not in str(error) or not (self._waiting or self._active):
+                        raise
+                    self._unsent.extendleft([(node, request), None])
+        return len(self._waiting) > before
+
+    def _begin(self, nodes, look):
+        jobs = {node: self._waiting.pop(node) for node in nodes}
+        with contextlib.suppress(CouldNotCheck, Wrong):  # each job raises its own again below
+            self._cluster.roster.start_all(jobs.values())
+        for node, job in jobs.items():
+            with self.visiting(node):
+                self._active[node] = job.started(), look(node, job)
+        self._withdraw(job for node, job in jobs.items() if node not in self._active)
+
+    def _advance(self):
+        for node, (job, work) in list(self._active.items()):
+            is_done = True
+            with self.visiting(node):
+                is_done = next(work, StopIteration) is StopIteration
+            if is_done:
+                job.dismiss()
+                del self._active[node]
+
+    def _look_at_the_queue(self, waited):
+        """Gives up on the jobs that will not begin, with two queries for all."""
+        provider, jobs = self._provider, self._waiting
+        ids = ",".join(job.id for job in jobs.values())
+        rows = {r.id: r for r in queries.queue(provider.slurm, "--states=all", f"--jobs={ids}")}
+        records = provider.look_at((node.name for node in jobs), anew=True)
+        taken = neighbours.taken(provider, self._cluster.roster.jobs, records.values())
+        given_up = []
+        for node, job in list(jobs.items()):
+            row, record = rows.get(job.id), records[node.name]
+            is_pending = row and row.state == "PENDING"
+            is_stuck = not row or row.has_ended or record.trouble or HOPELESS.fullmatch(row.reason)
+            if is_pending and not self._is_humble and node.name not in taken:
+                is_stuck = is_stuck or row.reason == "Resources"
+            if is_stuck and not self._active:
+                with self.visiting(node):
+                    job.started()  # which finds out why not
+                    continue
+            elif is_pending and self._is_humble:
+                has_room = free_gpus(node, record) >= max(1, total(job.request.per_node, "gpu"))
+                if (has_room or "COMPLETING" in record.states) and waited < self._backfill_seconds:
+                    continue
+            elif is_stuck or waited < max(provider.queue_patience.seconds, 60 * (not is_pending)):
+                continue
+            else:
+                cure = "--atf-queue-wait allows longer"
+                if is_pending:
+                    cure += ", and --atf-free-gpus checks what is free now"
+                state = f"pending with reason {row.reason}" if is_pending else "still silent"
+                self.could_not_check(node, f"the job is {state} after {waited:.0f} s. {cure}.")
+            given_up.append(jobs.pop(node))
+        self._withdraw(given_up)
+        if jobs:
+            names = hostlist.compress([node.name for node in jobs])
+            provider.progress(f"waiting for jobs to begin on {names} ({waited:.0f} s)")
+
+    @property
+    def _backfill_seconds(self):
+        """Behind other people's waiting jobs, only backfill starts ours."""
+        settings = self._provider.inventory.config.get("schedulerparameters", "")
+        interval = re.search(r"bf_interval=(\d+)", settings)
+        return min(self._provider.site.queue_wait, int(interval[1] if interval else 30) + 5)
+
+    def _withdraw(self, jobs):
+        if jobs := list(jobs):
+            self._cluster.roster.cancel(jobs)
+
+    def conclude(self):
+        __tracebackhide__ = True
+        unchecked = [f"{hostlist.compress(at)}: {why}" for why, at in self._unchecked.items()]
+        if self._wrong:
+            raise Wrong("\n".join(self._wrong + [f"could not check {at}" for at in unchecked]))
+        if unchecked:
+            raise CouldNotCheck("\n".join(unchecked))
+        if not self._is_right and self._skipped:
+            raise self._skipped[0]
+        if not self._is_right:
+            raise NotApplicable("no GPU that this check needs is free now")
