@@ -78,7 +78,7 @@ class Rounds:
         self._unsent += requests.items()
         reported, poll = {}, None
         news = time.monotonic()
-        for _ in ticks(float("inf"), longest=0.05):
+        for _ in ticks(float("inf"), longest=0.1):
             if self._submit():
                 news, poll = time.monotonic(), None
             for node, job in self._waiting.items():
