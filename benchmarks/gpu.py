@@ -25,6 +25,7 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
 from atf.gpu import nvml  # noqa: E402
+from atf.gpu.asking import parse_answers, probe_command  # noqa: E402
 
 RUNS = 3
 ATF = [sys.executable, "-m", "atf", "gpu"]
@@ -117,6 +118,15 @@ def watch_cpu_percent():
         return percent
 
 
+def probe_seconds():
+    """With all that a job of MPS is asked, which is the most."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = probe_command(Path(folder), 30, "cards=1", "host", "reach")
+        began = time.monotonic()
+        found = parse_answers(subprocess.run(command, capture_output=True, text=True).stdout)
+    return time.monotonic() - began if found["cards"][0]["fault"] is None else float("inf")
+
+
 def hardware_test_seconds():
     began = time.monotonic()
     command = [sys.executable, "-m", "pytest", "testsuite/test_hardware.py", "--atf-real-gpus"]
@@ -139,6 +149,7 @@ def main():
         ("utilisation, %", ours["utilisation"], ">=", 95),
         ("FP32 rate, of torch's", ours["tflops"] / torch["tflops"], ">=", 0.5),
         ("watch, % of a core", watch_cpu_percent(), "<=", 1),
+        ("the probe, s", statistics.median(probe_seconds() for _ in range(RUNS)), "<=", 1),
         ("hardware tests, s", hardware_test_seconds(), "<=", 60),
     ]
     missed = 0
