@@ -321,5 +321,6 @@ def test_better_linked_devices_are_given_together(cluster, node, option, known_d
     if not node.gpus[0].cores:
         known_defect("links-ignored-without-cores", shows=just_the_first_two)
     elif option == "gres":
-        known_defect("links-ignored-per-node", shows=just_the_first_two)
+        worst = min(count for count in node.gpus[job.allocation.gpus[0]].links if count >= 0)
+        known_defect("links-ignored-per-node", shows=link(node, *job.allocation.gpus) == worst)
     assert link(node, *job.allocation.gpus) == best

@@ -3,6 +3,7 @@
 import pytest
 
 from atf import needs
+from atf.slurm.gres import total
 
 from .support import (
     EVERY_GPU_SHARED,
@@ -32,11 +33,11 @@ def test_shares_stay_taken_through_a_restart(cluster, node, known_defect, expose
     """A job that outlives a restart of the controller still counts against its GPU."""
     first = cluster.sbatch(gres=f"shard:{node.shares[0]}", node=node).started()
     cluster.provider.restart_controller()
-    cluster.provider.control.wait_until_registered()
-    second = cluster.sbatch(gres="shard:1", node=node)
+    record = cluster.provider.control.wait_until_registered()[node.name]
 
     if exposed:
-        known_defect("restart-forgets-shared-gpu", shows=not second.is_waiting())
+        known_defect("restart-forgets-shared-gpu", shows=not total(record.gres_used, "shard"))
+    second = cluster.sbatch(gres="shard:1", node=node)
     assert second.is_waiting()
 
     first.release()

@@ -19,7 +19,7 @@ from atf.errors import AtfError, BadInput, CouldNotCheck
 
 if TYPE_CHECKING:
     from atf.explore.findings import Finding
-    from atf.explore.layout import Layout
+    from atf.explore.layout import Given
     from atf.explore.search import Search, Tally
 
 _SECONDS_BETWEEN_LINES = 10
@@ -38,13 +38,26 @@ _SECONDS_BETWEEN_LINES = 10
     help="Search a twin of the site whose slurm.conf and gres.conf are in this folder.",
 )
 @click.option(
+    "--against",
+    metavar="PREFIX",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    help="Run each scenario on the Slurm installed here too, and report where the two differ.",
+)
+@click.option(
     "--out",
     type=click.Path(file_okay=False, path_type=Path),
     default="atf-findings",
     show_default=True,
     help="Where each finding gets a folder.",
 )
-def command(seed: int | None, seconds: int, gres: str | None, like: Path | None, out: Path) -> None:
+def command(
+    seed: int | None,
+    seconds: int,
+    gres: str | None,
+    like: Path | None,
+    against: Path | None,
+    out: Path,
+) -> None:
     """Search private Slurms for orders of events that break a rule.
 
     No attached cluster is ever touched. Exits with 0 if nothing is found, 1 if something is, and
@@ -54,7 +67,7 @@ def command(seed: int | None, seconds: int, gres: str | None, like: Path | None,
         raise click.UsageError("--like takes the nodes from the site's files: drop --gres")
     try:
         tally = _explore(
-            secrets.randbelow(10**6) if seed is None else seed, seconds, gres, like, out
+            secrets.randbelow(10**6) if seed is None else seed, seconds, gres, like, against, out
         )
     except AtfError:
         raise
@@ -64,7 +77,9 @@ def command(seed: int | None, seconds: int, gres: str | None, like: Path | None,
     sys.exit(_conclude(tally))
 
 
-def _explore(seed: int, seconds: int, gres: str | None, like: Path | None, out: Path) -> Tally:
+def _explore(
+    seed: int, seconds: int, gres: str | None, like: Path | None, against: Path | None, out: Path
+) -> Tally:
     from atf.explore import bugreport, generate
     from atf.explore.driver import driving
     from atf.explore.layout import Generated
@@ -77,7 +92,9 @@ def _explore(seed: int, seconds: int, gres: str | None, like: Path | None, out: 
     # What keeps any sandbox from running is best said once, and at once.
     with driving((twin or Generated(gres or "gpu:1")).shape()):
         version = programs.provide().version
-    click.echo(f"Searching Slurm {version} for {seconds} s, with --seed {seed}.")
+    other = programs.at(against).version if against else version
+    what = f"Comparing Slurm {version} with {other}" if against else f"Searching Slurm {version}"
+    click.echo(f"{what} for {seconds} s, with --seed {seed}.")
 
     with _progress() as (say, show):
 
@@ -90,10 +107,11 @@ def _explore(seed: int, seconds: int, gres: str | None, like: Path | None, out: 
 
         search = Search(report, lambda tally: show(_status(tally)))
         with _stopping_on_signals(search):
-            return search.run(generate.rounds(seed, version, gres, twin), seconds)
+            rounds = generate.rounds(seed, min(version, other), gres, twin, against)
+            return search.run(rounds, seconds)
 
 
-def _twin(folder: Path) -> Layout:
+def _twin(folder: Path) -> Given:
     from atf.explore.layout import Given
     from atf.sandbox.twin import twin_of
 

@@ -13,7 +13,7 @@ from atf.errors import NotApplicable
 from atf.slurm.environment import DEVICE_VARIABLES
 from atf.slurm.gres import SHARED, Gres, total
 from atf.slurm.records import NodeRecord
-from atf.slurm.releases import allocates_sockets, supports
+from atf.slurm.releases import NEWEST, allocates_sockets, supports
 from atf.slurm.version import Version
 
 
@@ -139,8 +139,7 @@ class Node:
     def other_gres(self) -> list[Gres]:
         """All but GPUs and their shares. Empty where it is unknown which are `no_consume`."""
         gres = self.record.gres
-        version = Version.parse(self.config.get("slurm_version", "0.0"))
-        if not supports(version, "no_consume in node records"):
+        if not supports(self._version, "no_consume in node records"):
             gres = declared_gres(self.config, self.name)
         return [item for item in gres if item.name not in ("gpu", *SHARED)]
 
@@ -182,7 +181,13 @@ class Node:
         """The variables that must name a GPU job's devices, as far as that is known."""
         if self.gres_conf is None:
             return DEVICE_VARIABLES[:1]
-        return self.gres_conf.device_variables(self.name)
+        has_intels = supports(self._version, "ZE_AFFINITY_MASK")
+        named = self.gres_conf.device_variables(self.name)
+        return tuple(name for name in named if has_intels or name != "ZE_AFFINITY_MASK")
+
+    @property
+    def _version(self) -> Version:
+        return Version.parse(self.config.get("slurm_version", str(NEWEST)))
 
     def gres_lines(self, name: str) -> Sequence[GresLine] | None:
         """This node's lines for one GRES; None if gres.conf cannot be read from here."""

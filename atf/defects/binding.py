@@ -76,10 +76,10 @@ DEFECTS = (
     ),
     Defect(
         id="links-ignored-per-node",
-        description="Links= does not affect which GPUs a job gets if it asks per node, as with "
-        "--gres.",
+        description="A job that asks per node, as with --gres, gets the GPUs with the fewest links "
+        "to its first one, not the most.",
         proof=_LINKED,
-        first="24.11",
+        first="24.05",
         traits=(Trait.LINKS, Trait.CORES),
         workaround="Jobs can ask with --gpus instead.",
         example=Example(

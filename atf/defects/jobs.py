@@ -39,7 +39,7 @@ DEFECTS = (
         description="A job of several GPU types never runs with --cpus-per-gpu, or under "
         "DefCpuPerGPU.",
         proof="srun(1): --gres takes a list, and --cpus-per-gpu counts for each allocated GPU.",
-        first="24.11",
+        first="23.11",
         traits=(Trait.SEVERAL_TYPES,),
         workaround="Jobs can ask with --cpus-per-task instead.",
         example=Example(

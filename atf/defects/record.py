@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from atf.cluster.shape import NodeShape, Shape
 from atf.defects.case import Case
-from atf.slurm.releases import NEWEST, OLDEST, RELEASES
+from atf.slurm.releases import NEWEST, OLDEST, RELEASES, named
 from atf.slurm.version import Version
 
 
@@ -54,7 +54,7 @@ class Example:
         return textwrap.dedent(self.commands).strip()
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Defect:
     id: str
     description: str
@@ -63,7 +63,7 @@ class Defect:
     first: str
     """The first series in the table of releases on which the example shows it."""
     last: str | None = None
-    """The last such series, unless the newest still has it."""
+    """The last such series, or release of one, unless the newest still has it."""
     fixed_in: str | None = None
     """The release that fixes it, where the changelog tells."""
     traits: tuple[Trait, ...] | None
@@ -79,8 +79,8 @@ class Defect:
 
     @property
     def seen_on(self) -> list[Version]:
-        first, last = Version.parse(self.first), Version.parse(self.last or str(NEWEST))
-        return [each.latest for each in RELEASES if first[:2] <= each.latest[:2] <= last[:2]]
+        first, last = named(self.first), named(self.last) if self.last else NEWEST
+        return [*(each.latest for each in RELEASES if first <= each.latest < last), last]
 
     @property
     def gone_by(self) -> Version | None:

@@ -91,7 +91,7 @@ DEFECTS = (
         description="When no CPU is free among its Cores=, a GPU that a job holds whole is also "
         "shared.",
         proof=_NEVER_BOTH,
-        first="21.08",
+        first="22.05",
         last="23.02",
         traits=(Trait.SHARED, Trait.CORES, Trait.SEVERAL_GPUS),
         harm=Harm.GIVEN_TWICE,

@@ -64,7 +64,7 @@ DEFECTS = (
         description="Under CR_Socket, a step does not get all of its job's GPUs if they have "
         "different Cores=. The cause is that of overlap-step-loses-remote-gpu.",
         proof=f"{_INHERITS} The changelog of 26.05.3 has the fix.",
-        first="24.11",
+        first="23.02",
         last="25.11",
         fixed_in="26.05.3",
         traits=(Trait.CR_SOCKET, Trait.CORES, Trait.SEVERAL_GPUS),
@@ -163,7 +163,7 @@ DEFECTS = (
         "than its job has on one node.",
         proof=_TOTAL,
         first="22.05",
-        last="24.11",
+        last="25.05",
         traits=(Trait.SEVERAL_GPUS,),
         workaround=_BY_GRES,
         symptom=_is_refused_for_too_few,

@@ -10,35 +10,57 @@ from atf.jobs.gate import GPU_VARIABLES
 from atf.slurm.answers import is_unreachable
 from atf.slurm.records import JobRecord
 
-_GRANT = re.compile(r"^\s+Nodes=(\S+) CPU_IDs=.* GRES=(\S*)", re.MULTILINE)
-_JOB_ID = re.compile(r"(?:^|Granted job allocation )(\d+)$", re.MULTILINE)
+_GRANT = re.compile(r"^\s+Nodes=(\S+) (CPU_IDs=.* GRES=\S*)", re.MULTILINE)
+_JOB_ID = re.compile(r"(?:^(?=\d+$)|Granted job allocation |step for job )(\d+)", re.MULTILINE)
 _TURNED_DOWN = re.compile(
-    r"(?:allocate resources|allocate failed|submission failed|create step for job \d+): (.+)"
+    r"(?:allocate resources|allocate failed|submission failed|create step for job \d+|fatal"
+    r"|error(?=: (?:Invalid|Failed to validate))): (.+)"
 )
-_REPORTED = ("SLURMD_NODENAME", "SLURM_STEP_ID", *GPU_VARIABLES)
+_REPORTED = ("SLURMD_NODENAME", "SLURM_STEP_ID", "SLURM_CPUS_ON_NODE", *GPU_VARIABLES)
 _LINE = " \\\n    ".join(f"${{{name}+{name}=${name}}}" for name in _REPORTED)
 
 # In seconds. A node takes a launch in the second of a requeue for one of the run before.
 REQUEUE_PAUSE = 1
-TASK_FILE = "task.sh"
-TASK = f"""\
+TASK_FILE, RUN_FILE, RECORD_FILE = "task.sh", "run.sh", "record"
+SCRIPTS = {
+    TASK_FILE: f"""\
 #!/bin/sh
 # Adds its variables to NAME.told, then stays until a line comes through the pipe NAME.hold.
 exec 3<>"$1.hold"
 echo {_LINE} >>"$1.told"
 read -r line <&3
-"""
+""",
+    RUN_FILE: f"""\
+#!/bin/sh
+# Keeps its job's record, which loses the GPUs once the job ends. Then it runs the command in its
+# arguments, or else prints its variables.
+[ "${{SLURM_PROCID:-0}}" != 0 ] || [ -s {RECORD_FILE} ] ||
+    scontrol --details show job "$SLURM_JOB_ID" >{RECORD_FILE}
+[ $# = 0 ] || exec "$@"
+echo {_LINE}
+""",
+}
 
 
 def launch(operation: Operation, job_id: str = "") -> list[str]:
-    """What starts a job or a step. It is run in a folder that has TASK_FILE."""
+    """What starts a job or a step. It is run in a folder that has the SCRIPTS."""
     asked = operation.request.argv
     if operation.verb is Verb.ALLOCATE:
         return ["salloc", "--no-shell", "--immediate", *asked]
+    if operation.verb is Verb.RUN:
+        job = ["--immediate", *asked, f"./{RUN_FILE}"]
+        if operation.step is None:
+            return ["srun", *job]
+        return ["salloc", *job, "srun", "--immediate", *operation.step.argv, f"./{RUN_FILE}"]
     if operation.verb is Verb.SUBMIT:
         batch = ["--parsable", "--requeue", "--output=/dev/null"]
         return ["sbatch", *batch, *asked, TASK_FILE, operation.name]
     return ["srun", f"--jobid={job_id}", *asked, f"./{TASK_FILE}", operation.name]
+
+
+def as_typed(run: Operation) -> list[str]:
+    """A run's command line, less its program and what only the explorer needs."""
+    return [word for word in launch(run) if word not in ("--immediate", f"./{RUN_FILE}")]
 
 
 def requeue(job_id: str) -> list[str]:
@@ -60,4 +82,4 @@ def refusal(complaint: str) -> str:
 
 
 def given(record: JobRecord) -> str:
-    return " ".join(f"{nodes} GRES={gres}" for nodes, gres in _GRANT.findall(record.text))
+    return " ".join(f"{nodes} {grant}" for nodes, grant in _GRANT.findall(record.text))

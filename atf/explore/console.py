@@ -17,6 +17,7 @@ from atf.slurm.records import JobRecord, NodeRecord, StepRecord
 
 # `version` follows each command, since its answer is known and so marks the end.
 _END = re.compile(rb"^(scontrol: )?slurm\S* \d+\.\d+\.\S+\n", re.MULTILINE)
+_SILENT = {"UNKNOWN", "NOT_RESPONDING"}
 _RECORDS = ("JobId=", "NodeName=", "StepId=")
 
 
@@ -88,7 +89,7 @@ class Console:
         return any(owner.endswith(f":{srun_pid}") for owner in waiting)
 
     def have_registered(self) -> bool:
-        return all(node.has_registered and not node.trouble for node in self.nodes())
+        return all(node.has_registered and not node.states & _SILENT for node in self.nodes())
 
     def close(self) -> None:
         assert self._process.stdin

@@ -7,6 +7,7 @@ import subprocess
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from atf.cluster.polling import Backoff, ticks
 from atf.cluster.shape import Shape
@@ -14,16 +15,20 @@ from atf.errors import BadInput, CouldNotCheck
 from atf.explore import commands
 from atf.explore.console import Console
 from atf.explore.events import Event
-from atf.explore.operations import Operation, Verb
+from atf.explore.operations import RESTARTS, Operation, Verb
+from atf.explore.single import Run
 from atf.explore.tasks import Tasks, variables, views_by_node
 from atf.rules import counts, fits, grants, history
 from atf.rules.history import Hold
 from atf.rules.holds import judge
 from atf.rules.request import Request
 from atf.rules.violation import Rule, Violation
+from atf.sandbox.programs import Prefix
 from atf.sandbox.provider import Sandbox
 from atf.slurm.commands import stop
 from atf.slurm.records import NodeRecord
+
+_Driver = TypeVar("_Driver", bound="Driver")
 
 _PATIENCE = 30
 _NO_ROOM = ("Resources", "Priority", "BadConstraints")
@@ -48,10 +53,16 @@ class Running:
 
 
 @contextlib.contextmanager
-def driving(shape: Shape) -> Iterator[Driver]:
+def driving(shape: Shape, prefix: Prefix | None = None) -> Iterator[Driver]:
     """A driver of a fresh sandbox."""
-    with Sandbox(shape) as sandbox, contextlib.closing(Console(sandbox.environment)) as console:
-        driver = Driver(sandbox, console)
+    with Sandbox(shape, prefix=prefix) as sandbox, driving_on(sandbox, Driver) as driver:
+        yield driver
+
+
+@contextlib.contextmanager
+def driving_on(sandbox: Sandbox, kind: type[_Driver]) -> Iterator[_Driver]:
+    with contextlib.closing(Console(sandbox.environment)) as console:
+        driver = kind(sandbox, console)
         try:
             yield driver
         finally:
@@ -95,7 +106,7 @@ class Driver:
                 raise
             event.violations.append(crash)
         # All that is held overlaps now, and what has ended was judged while it was held.
-        if operation.verb not in (Verb.CANCEL, Verb.CANCEL_ALL, Verb.END_STEP):
+        if operation.verb not in (Verb.CANCEL, Verb.CANCEL_ALL, Verb.END_STEP, Verb.RUN):
             event.violations[:0] = judge(self.holds)
         event.ended = tuple(self._ended)
         if not self.jobs:
@@ -109,7 +120,7 @@ class Driver:
 
     def _is_possible(self, operation: Operation) -> bool:
         verb, job = operation.verb, self.jobs.get(operation.job)
-        if verb in (Verb.RESTART, Verb.CANCEL_ALL):
+        if verb in (*RESTARTS, Verb.CANCEL_ALL):
             return bool(self.jobs)
         named = operation.request.options.get("nodelist")
         count = int(operation.request.options.get("nodes", 1))
@@ -117,7 +128,7 @@ class Driver:
         if (named and named not in among) or count > len(among):
             return False
         if job is None:
-            return verb in (Verb.ALLOCATE, Verb.SUBMIT)
+            return verb in (Verb.ALLOCATE, Verb.SUBMIT, Verb.RUN)
         if job.is_suspended:
             return verb in (Verb.RESUME, Verb.CANCEL)
         return {
@@ -131,6 +142,8 @@ class Driver:
         match operation.verb:
             case Verb.ALLOCATE | Verb.SUBMIT:
                 self._submit(operation, event)
+            case Verb.RUN:
+                self._run(operation, event)
             case Verb.CANCEL | Verb.CANCEL_ALL:
                 jobs = [job] if job else list(self.jobs.values())
                 event.jobs = [each.name for each in jobs]
@@ -145,17 +158,35 @@ class Driver:
                 self._check_kept([job], event)
             case Verb.REQUEUE if job:
                 self._requeue(job, event)
-            case Verb.RESTART:
-                self._restart(event)
+            case Verb.RESTART | Verb.TAKE_OVER | Verb.RECONFIGURE:
+                self._restart(operation.verb, event)
 
-    def _restart(self, event: Event) -> None:
+    def _restart(self, verb: Verb, event: Event) -> None:
         before = self._console.nodes()
-        self.sandbox.restart_controller()
+        if verb is Verb.RECONFIGURE:
+            self.sandbox.control.reconfigure()
+        else:
+            self.sandbox.restart_controller(*["-R"] * (verb is Verb.TAKE_OVER))
         self._wait("the nodes to register", self._console.have_registered, 0.3, 0.5)
         after = self._console.nodes()
         self._check_kept(list(self.jobs.values()), event)
         self._check_returned(after, event)
         event.violations += counts.remembered(before, after, self.holds)
+        event.violations += counts.in_service(after, self.nodes)
+
+    def _run(self, operation: Operation, event: Event) -> None:
+        result = self.sandbox.slurm.run(commands.launch(operation), cwd=self._tasks.folder)
+        event.told, record = sorted(result.stdout.splitlines()), self._tasks.take_record()
+        event.refusal = "" if result.ok else commands.refusal(result.stderr)
+        if job_id := record.id if record else commands.job_id(result.stderr):
+            nodes = self._await_end([Running(operation.name, job_id, operation.request)], 0.005)
+            event.given = {operation.name: commands.given(record)} if record else {}
+            record = record or self._console.job(job_id)
+            event.violations += counts.returned(nodes, self.nodes, self.holds)
+            event.allocations = list(record.allocations.values())
+        event.run = Run(operation, record, event.told, event.refusal)
+        idle = {} if self.jobs else self._unlimited
+        event.violations += event.run.violations(self.nodes, idle, self.holds)
 
     def _submit(self, operation: Operation, event: Event) -> None:
         is_batch = operation.verb is Verb.SUBMIT
@@ -189,6 +220,7 @@ class Driver:
             self._wait(f"the script of job {job.name}", lambda: bool(self._tasks.told(job.name)))
             event.told = self._tasks.told(job.name)
         event.given[job.name] = commands.given(record)
+        event.allocations = list(record.allocations.values())
         views = views_by_node(event.told, self.nodes, in_step=False)
         job.holds = [
             Hold(job.name, self.nodes[name], job.request, views.get(name, []), allocation)
@@ -216,14 +248,14 @@ class Driver:
         if event.refusal and not self.jobs:
             event.violations += fits.job_fits(job.name, job.request, self._unlimited, event.refusal)
 
-    def _await_end(self, jobs: list[Running]) -> list[NodeRecord]:
+    def _await_end(self, jobs: list[Running], first: float = 0.04) -> list[NodeRecord]:
         nodes: list[NodeRecord] = []
 
         def have_left() -> bool:
             nodes[:] = self._console.nodes()
             return not any("COMPLETING" in node.states for node in nodes)
 
-        self._wait(f"job {jobs[0].name} to end", have_left, 0.04, 0.1)
+        self._wait(f"job {jobs[0].name} to end", have_left, first, 0.1)
         for job in jobs:
             self.jobs.pop(job.name, None)
             history.end(job.holds)

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from atf.explore.operations import Operation, Verb
+from atf.explore.single import Run
 from atf.rules.history import Hold
 from atf.rules.violation import Violation
+from atf.slurm.gres import Allocation
 
 
 @dataclass
@@ -26,13 +28,18 @@ class Event:
     """The variables of each task."""
     used: str = ""
     """The `GresUsed=` of the nodes, after something ended."""
+    allocations: list[Allocation] = field(default_factory=list)
+    """What a new job was given on each of its nodes."""
+    run: Run | None = None
     violations: list[Violation] = field(default_factory=list)
     ended: Sequence[Hold] = ()
     """What jobs have held and given back since the cluster was last idle."""
 
     @property
     def count(self) -> int:
-        """How many operations it stands for."""
+        """How many operations it stands for. A run is a job's start, its step and its end."""
+        if self.operation.verb is Verb.RUN and self.allocations:
+            return 3
         return len(self.jobs) if self.operation.verb is Verb.CANCEL_ALL else 1
 
     def told_without(self, names: Sequence[str]) -> list[str]:

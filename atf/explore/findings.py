@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from atf.errors import AtfError
 from atf.explore import standalone
-from atf.explore.driver import Driver, driving
+from atf.explore.contrast import driving_layout
+from atf.explore.driver import Driver
 from atf.explore.events import Event
 from atf.explore.layout import Layout
 from atf.explore.operations import Operation, Verb
@@ -92,7 +93,7 @@ def work_out(
 
 def confirm(scenario: Scenario, symptom: Symptom) -> Finding | None:
     """Runs a scenario on a fresh sandbox. None unless it shows that symptom."""
-    with contextlib.suppress(AtfError), driving(scenario.layout.shape()) as driver:
+    with contextlib.suppress(AtfError), driving_layout(scenario.layout) as driver:
         events = play(driver, scenario.operations)
         if _shows(driver, events, symptom):
             events += _witnesses(driver, events[-1])
@@ -128,7 +129,7 @@ class Trials:
         current = self._current
         if not (self._reuses and current and current[0] == layout and is_clean(current[1])):
             self.close()
-            current = self._current = layout, self._cleanup.enter_context(driving(layout.shape()))
+            current = self._current = layout, self._cleanup.enter_context(driving_layout(layout))
         return current[1]
 
 

@@ -6,21 +6,24 @@ import itertools
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple
 
 from atf.cluster.shape import NodeShape
 from atf.errors import BadInput
-from atf.explore.layout import Generated, Layout, gres_of
+from atf.explore import combinations
+from atf.explore.layout import Generated, Given, Layout, gres_of
 from atf.explore.moves import CHOICES, Move
-from atf.explore.operations import Verb
+from atf.explore.operations import RESTARTS, Operation, Verb
 from atf.slurm import releases
 from atf.slurm.gres import parse_gres, total
 from atf.slurm.version import Version
 
-_SEQUENCES_PER_LAYOUT = 8
-_QUICK = {Verb.ALLOCATE: 9, Verb.CANCEL: 5, Verb.START_STEP: 3, Verb.END_STEP: 1}
+_SEQUENCES_PER_LAYOUT = 12
+_SITES_PER_DEAL = 2
+_QUICK: dict[Verb, float] = {Verb.ALLOCATE: 9, Verb.CANCEL: 5, Verb.START_STEP: 3, Verb.END_STEP: 1}
 # Slurm makes each of these wait for one to four seconds, so only some sequences have them.
-_SLOW = {Verb.SUBMIT: 1, Verb.REQUEUE: 2, Verb.SUSPEND: 2, Verb.RESTART: 1}
+_SLOW = {Verb.SUBMIT: 1, Verb.REQUEUE: 2, Verb.SUSPEND: 2, **dict.fromkeys(RESTARTS, 0.4)}
 _SHARES = {"mps": (100, 300, 200, 24, 50), "shard": (4, 8, 2, 3, 1)}
 _MOST_GPUS = 4
 
@@ -29,7 +32,7 @@ class Round(NamedTuple):
     """Sequences that are run one after the other on one sandbox."""
 
     layout: Layout
-    sequences: Sequence[Sequence[Move]]
+    sequences: Sequence[Sequence[Move | Operation]]
 
 
 class Family(NamedTuple):
@@ -108,19 +111,34 @@ def sequence(chance: random.Random) -> list[Move]:
 
 
 def rounds(
-    seed: int, version: Version, gres: str | None = None, fixed: Layout | None = None
+    seed: int,
+    version: Version,
+    gres: str | None = None,
+    fixed: Given | None = None,
+    against: Path | None = None,
 ) -> Iterator[Round]:
-    """Rounds without end. Left to chance a family might wait long, so each deal has all of them."""
+    """Rounds without end. Left to chance a family might wait long, so each deal has all of them.
+
+    `version` is the oldest that they are to run on.
+    """
     chance = random.Random(seed)
+    sites = [site for site in combinations.SITES.values() if site.suits(version)]
     while True:
         for family in chance.sample(FAMILIES, len(FAMILIES)):
             detail = details(chance)
-            layout = fixed or (
+            layout: Given | Generated = fixed or (
                 replace(detail.with_gres(gres, version), keeps_gres=True)
                 if gres
                 else detail.of_family(family, version)
             )
-            yield Round(layout, [sequence(chance) for _ in range(_SEQUENCES_PER_LAYOUT)])
+            moves = [sequence(chance) for _ in range(_SEQUENCES_PER_LAYOUT)]
+            yield Round(replace(layout, against=against), moves)
+        # Releases differ most in what they make of options that meet.
+        for site in chance.sample(sites, len(sites) if against else _SITES_PER_DEAL):
+            factors = combinations.ANYWHERE if fixed or gres else site.factors
+            runs = combinations.pairs(factors, version, chance.getrandbits(32))
+            where = layout if fixed or gres else Given(site.shape)
+            yield Round(replace(where, against=against), [[run] for run in runs])
 
 
 def checked_gres(text: str) -> str:

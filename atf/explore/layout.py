@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Protocol
 
 from atf.cluster.shape import NodeShape, Shape
@@ -14,6 +15,10 @@ _CORES_PER_SOCKET = 16
 
 
 class Layout(Protocol):
+    @property
+    def against(self) -> Path | None:
+        """The programs of a second release, to compare with."""
+
     def shape(self) -> Shape: ...
 
     def simpler(self) -> Iterator[Layout]:
@@ -25,6 +30,7 @@ class Given:
     """A shape that is taken as it is, such as the twin of a site."""
 
     given: Shape
+    against: Path | None = None
 
     def shape(self) -> Shape:
         return self.given
@@ -52,6 +58,7 @@ class Generated:
     """`SelectTypeParameters`."""
     keeps_gres: bool = False
     """Whether the user chose `gres`, so that it is not for shrinking."""
+    against: Path | None = None
 
     @property
     def types(self) -> list[str | None]:

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from atf.cluster.node import Node
 from atf.explore.driver import Driver, Running
-from atf.explore.operations import Operation, Verb, job_name
+from atf.explore.operations import RESTARTS, Operation, Verb, job_name
 from atf.rules.history import Hold
 from atf.rules.request import Request
 
@@ -36,13 +36,15 @@ class Player:
         self._job_names = map(job_name, itertools.count())
         self._step_numbers = itertools.count(1)
 
-    def operation(self, move: Move) -> Operation:
+    def operation(self, move: Move | Operation) -> Operation:
         """What `move` means now. One that has nothing to act upon makes something instead."""
+        if isinstance(move, Operation):
+            return move
         verb, jobs = move.verb, list(self._driver.jobs.values())
         active = [job for job in jobs if not job.is_suspended]
         steps = [step for step in self._driver.steps.values() if step.job in active]
         batch = [job for job in active if job.is_batch]
-        if verb is Verb.RESTART and jobs:
+        if verb in RESTARTS and jobs:
             return Operation(verb)
         if verb is Verb.SUSPEND and jobs:
             job = _pick(jobs, move.target)

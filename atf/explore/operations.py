@@ -14,6 +14,7 @@ from atf.rules.request import Request
 class Verb(enum.Enum):
     ALLOCATE = "allocate"
     SUBMIT = "submit"
+    RUN = "run"
     CANCEL = "cancel"
     START_STEP = "start step"
     END_STEP = "end step"
@@ -21,7 +22,12 @@ class Verb(enum.Enum):
     RESUME = "resume"
     REQUEUE = "requeue"
     RESTART = "restart the controller"
+    TAKE_OVER = "restart the controller as a backup"
+    RECONFIGURE = "reconfigure"
     CANCEL_ALL = "cancel all jobs"
+
+
+RESTARTS = (Verb.RESTART, Verb.TAKE_OVER, Verb.RECONFIGURE)
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,8 @@ class Operation:
     verb: Verb
     name: str = ""
     request: Request = field(default_factory=lambda: Request({}))
+    step: Request | None = None
+    """For a run: the step that salloc is to launch. Without one, srun submits the job."""
 
     @property
     def job(self) -> str:
@@ -40,7 +48,8 @@ class Operation:
         return dataclasses.replace(self, request=Request(options))
 
     def __str__(self) -> str:
-        return " ".join(filter(None, [self.verb.value, self.name, *self.request.argv]))
+        step = ["with a step", *self.step.argv] if self.step else []
+        return " ".join(filter(None, [self.verb.value, self.name, *self.request.argv, *step]))
 
 
 def job_name(number: int) -> str:

@@ -1,5 +1,5 @@
 #!/bin/sh
-# shellcheck disable=SC2043,SC2317,SC2329  # a list may have one member, a function no caller
+# shellcheck disable=SC2043,SC2119,SC2120,SC2317,SC2329  # a list may have one member, a function no caller
 @ABOUT@
 #
 # Run it as an ordinary user, with Slurm and MUNGE on the PATH. It starts a private Slurm from the
@@ -23,10 +23,12 @@ job_id() {
     tee -a commands.log | sed -n 's/^\(.*Granted job allocation \)\{0,1\}\([0-9][0-9]*\)$/\2/p'
 }
 
-given() {
-    { [ -n "$1" ] && scontrol --details show job "$1"; } |
-        sed -n 's/^ *Nodes=\([^ ]*\) CPU_IDs=.* \(GRES=[^ ]*\).*/\1 \2/p' | one_line
-}
+grants() { sed -n 's/^ *Nodes=\([^ ]*\) \(CPU_IDs=.* GRES=[^ ]*\).*/\1 \2/p' | one_line; }
+given() { { [ -n "$1" ] && scontrol --details show job "$1"; } | grants; }
+
+# Runs a job to its end. Then `ran` tells what it was given.
+run() { : >record && "$@" >run.told 2>>commands.log; await is_empty --states=completing; }
+ran() { grants <record; }
 
 told() { sort "$1.told" | sed -E "s/ (@UNSHOWN@)=[^ ]*//g" | one_line; }
 
@@ -43,7 +45,7 @@ await() {
     tries=0
     until "$@"; do
         tries=$((tries + 1))
-        [ $tries -lt 600 ] || fail "waited in vain until: $*"
+        [ $tries -lt 600 ] || fail "timed out waiting until: $*"
         sleep 0.05
     done
 }
@@ -85,13 +87,13 @@ fail() {
 }
 
 start_controller() {
-    bin/slurmctld -D >>slurmctld.out 2>&1 &
+    bin/slurmctld -D "$@" >>slurmctld.out 2>&1 &
     controller=$!
 }
 
 restart_controller() {
     kill "$controller" && wait "$controller"
-    start_controller
+    start_controller "$@"
     await is_up
 }
 
@@ -121,10 +123,8 @@ start_slurm() {
     *) echo CgroupPlugin=disabled ;;
     esac >cgroup.conf
     : >plugstack.conf
-    cat >task.sh <<'TASK'
-@TASK@
-TASK
-    chmod +x task.sh
+@SCRIPTS@
+    chmod +x ./*.sh
 
     (umask 077 && head -c 128 /dev/urandom >munge.key)
     bin/munged --foreground --force --socket="$dir/munge.socket" --key-file="$dir/munge.key" \

@@ -14,7 +14,8 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 
 from atf.errors import CouldNotCheck
-from atf.explore.driver import Driver, driving
+from atf.explore.contrast import driving_layout
+from atf.explore.driver import Driver
 from atf.explore.events import Event
 from atf.explore.findings import Finding, is_clean, work_out
 from atf.explore.generate import Round
@@ -96,14 +97,16 @@ class Search:
             self.tally.layouts += 1
         while sequences and self._goes_on():
             try:
-                with driving(round_.layout.shape()) as driver:
+                with driving_layout(round_.layout) as driver:
                     self._play_on(driver, round_, sequences)
             except CouldNotCheck as error:
                 with self._lock:
                     self.tally.troubles.append(f"on {round_.layout}: {error}")
                 return
 
-    def _play_on(self, driver: Driver, round_: Round, sequences: list[Sequence[Move]]) -> None:
+    def _play_on(
+        self, driver: Driver, round_: Round, sequences: list[Sequence[Move | Operation]]
+    ) -> None:
         """Takes from `sequences` for as long as this sandbox can be trusted."""
         player = Player(driver)
         before: list[Operation] = []
@@ -119,7 +122,9 @@ class Search:
             if not (sighting.symptom.defect and is_clean(driver)):
                 return
 
-    def _events(self, driver: Driver, player: Player, moves: Sequence[Move]) -> Iterator[Event]:
+    def _events(
+        self, driver: Driver, player: Player, moves: Sequence[Move | Operation]
+    ) -> Iterator[Event]:
         for move in (*moves, None):
             if not self._goes_on():
                 return

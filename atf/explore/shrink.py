@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from atf.explore.layout import Generated, Layout
-from atf.explore.operations import Operation, Verb, renamed
+from atf.explore.operations import RESTARTS, Operation, Verb, renamed
+from atf.rules import demand
 
-_SLOW = (Verb.RESTART, Verb.SUSPEND, Verb.RESUME, Verb.REQUEUE)
+_SLOW = (*RESTARTS, Verb.SUSPEND, Verb.RESUME, Verb.REQUEUE)
 _DISPENSABLE = ("exclusive", "nodelist", "overlap", "mem", "cpus-per-task")
 
 
@@ -88,6 +89,19 @@ def _with_plainer_requests(scenario: Scenario) -> Iterator[Scenario]:
             yield Scenario(scenario.layout, [*operations[:at], changed[at], *operations[at + 1 :]])
 
 
+def _with_fewer_options(scenario: Scenario) -> Iterator[Scenario]:
+    """A run can do without any of its options, and without a step of its own."""
+    *earlier, last = scenario.operations
+    if last.verb is not Verb.RUN:
+        return
+    candidates = [_less(name)(last) for name in last.request.options]
+    for name in last.step.options if last.step else ():
+        candidates.append(dataclasses.replace(last, step=last.step and last.step.without(name)))
+    for candidate in (*candidates, dataclasses.replace(last, step=None)):
+        if candidate != last and demand.is_legal(candidate.request):
+            yield Scenario(scenario.layout, [*earlier, candidate])
+
+
 def _with_shares_merged(scenario: Scenario) -> Iterator[Scenario]:
     """The last job alone asks for what it and an earlier one asked for together."""
     *earlier, last = scenario.operations
@@ -127,8 +141,8 @@ def _on_one_node(operation: Operation) -> Operation:
 
 
 def _less(option: str) -> Callable[[Operation], Operation]:
-    return lambda operation: operation.asking(
-        {name: value for name, value in operation.request.options.items() if name != option}
+    return lambda operation: dataclasses.replace(
+        operation, request=operation.request.without(option)
     )
 
 
@@ -150,6 +164,7 @@ def _untyped(operation: Operation) -> Operation:
 
 _PASSES = (
     _with_fewer_operations,
+    _with_fewer_options,
     _with_shares_merged,
     _with_plainer_requests,
     _on_simpler_layouts,

@@ -46,7 +46,9 @@ def script(about: str, timeline: Sequence[Event], files: dict[str, str]) -> str:
         "NODES": shlex.join(
             re.findall(r"^NodeName=(\S+).*@PORT@", files["slurm.conf"], re.MULTILINE)
         ),
-        "TASK": commands.TASK.rstrip(),
+        "SCRIPTS": "\n".join(
+            f"    cat >{name} <<'END'\n{text}END" for name, text in commands.SCRIPTS.items()
+        ),
         "SCRUBBED": " ".join(SCRUBBED_NAMES),
     }
     template = Path(__file__).with_name("repeat.sh").read_text()
@@ -56,7 +58,8 @@ def script(about: str, timeline: Sequence[Event], files: dict[str, str]) -> str:
 def unshown_variables(timeline: Sequence[Event]) -> tuple[str, ...]:
     """Other vendors' variables only repeat CUDA's, unless the finding is about variables."""
     rules = {violation.rule for event in timeline for violation in event.violations}
-    return ("SLURM_STEP_ID", *(() if Rule.VARIABLES in rules else DEVICE_VARIABLES[1:]))
+    cpus = () if any(event.run for event in timeline) else ("SLURM_CPUS_ON_NODE",)
+    return ("SLURM_STEP_ID", *cpus, *(() if Rule.VARIABLES in rules else DEVICE_VARIABLES[1:]))
 
 
 def _lines(event: Event, unshown: Sequence[str]) -> Iterator[str]:
@@ -88,8 +91,16 @@ def _lines(event: Event, unshown: Sequence[str]) -> Iterator[str]:
             yield _saw("used", event.used)
             yield f"sleep {commands.REQUEUE_PAUSE}"
             yield from (f"scontrol {command}" for command in start_again)
-        case Verb.RESTART:
-            yield "restart_controller"
+        case Verb.RUN:
+            yield f"run {launch}"
+            yield _saw("ran", " ".join(event.given.values()))
+            why = f"  # {event.refusal}" if event.refusal else ""
+            yield _saw("told run", " ".join(event.told_without(unshown))) + why
+            return
+        case Verb.RESTART | Verb.TAKE_OVER:
+            yield "restart_controller" + " -R" * (verb is Verb.TAKE_OVER)
+        case Verb.RECONFIGURE:
+            yield "scontrol reconfigure && await is_up"
     if any(violation.rule is Rule.CRASH for violation in event.violations):
         yield _saw("for pid in $controller $daemons; do is_gone $pid && echo ended; done", "ended")
         return

@@ -9,6 +9,8 @@ from atf.defects.case import Case
 from atf.explore.events import Event
 from atf.slurm.version import Version
 
+_WAYS_TO_COUNT = ("ntasks-per-gpu", "gpus-per-task", "gpus-per-socket", "cpus-per-gpu")
+
 
 @dataclass(frozen=True)
 class Symptom:
@@ -30,4 +32,6 @@ def symptom_of(event: Event, version: Version) -> Symptom:
         asked = case.request.shares
         kind = case.given.kind or (asked.name if asked else "gpu")
         words = [kind, "job" if case.is_job else "step", *words]
+        if event.run:  # many things can be wrong with a run, and most come from how it counts GPUs
+            words += [violation.about.value, *filter(case.request.has, _WAYS_TO_COUNT)]
     return Symptom("-".join(words))

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from atf.cluster.node import Node
 from atf.errors import CouldNotCheck
-from atf.explore.commands import TASK, TASK_FILE
+from atf.explore.commands import RECORD_FILE, SCRIPTS
 from atf.rules.view import View
 from atf.slurm.commands import Slurm
+from atf.slurm.records import JobRecord
 
 
 class Tasks:
@@ -19,9 +20,17 @@ class Tasks:
     def __init__(self, folder: Path, slurm: Slurm) -> None:
         self.folder = folder
         # By a process of its own: a file cannot be run while another thread's fork holds it open.
-        write = ["sh", "-c", 'cat >"$0" && chmod +x "$0"', TASK_FILE]
-        if not (result := slurm.run(write, input=TASK, cwd=folder)).ok:
-            raise CouldNotCheck(str(result))
+        for name, text in SCRIPTS.items():
+            write = ["sh", "-c", 'cat >"$0" && chmod +x "$0"', name]
+            if not (result := slurm.run(write, input=text, cwd=folder)).ok:
+                raise CouldNotCheck(str(result))
+
+    def take_record(self) -> JobRecord | None:
+        """What the last run has kept of its job, if it came so far."""
+        path = self.folder / RECORD_FILE
+        text = path.read_text() if path.exists() else ""
+        path.unlink(missing_ok=True)
+        return next(iter(JobRecord.parse_all(text)), None)
 
     def prepare(self, name: str) -> Path:
         """Returns an empty file for what srun has to say."""

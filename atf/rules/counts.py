@@ -57,6 +57,14 @@ def remembered(
                 yield Violation(Rule.FORGOTTEN, text, jobs, about)
 
 
+def in_service(records: Sequence[NodeRecord], nodes: Mapping[str, Node]) -> Iterator[Violation]:
+    """Nodes that took jobs before a restart of the controller take jobs after it."""
+    for record in records:
+        if record.name in nodes and record.trouble:
+            idle = _nobody(nodes[record.name])
+            yield Violation(Rule.NOT_KEPT, f"node {record.trouble}", (idle,), About.NODES)
+
+
 def _jobs_on(record: NodeRecord, holds: Sequence[Hold]) -> tuple[Hold, ...]:
     return tuple(hold for hold in holds if hold.node.name == record.name and not hold.job)
 

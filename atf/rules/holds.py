@@ -38,7 +38,9 @@ def _capacity(holds: Sequence[Hold]) -> Iterator[Violation]:
                 rivals[hold.node.name, hold.job, gpu].append(hold)
     for (node, job, gpu), group in rivals.items():
         for newcomer in group:
-            present = tuple(hold for hold in group if hold.overlaps(newcomer.start))
+            present = tuple(
+                hold for hold in group if hold is newcomer or hold.overlaps(newcomer.start)
+            )
             if overuse := _overuse(present, job, gpu):
                 rule, text = overuse
                 who = " and ".join(hold.holder for hold in present)

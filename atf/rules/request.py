@@ -44,6 +44,14 @@ class Request:
                 options[name] = "" if value is True else str(value)
         return cls(options)
 
+    @classmethod
+    def parse(cls, text: str) -> Request:
+        """From long options without their dashes: `gpus=2 exclusive`."""
+        return cls(dict(word.partition("=")[::2] for word in text.split()))
+
+    def __str__(self) -> str:
+        return " ".join(self.argv)
+
     @property
     def argv(self) -> list[str]:
         return [
@@ -54,8 +62,19 @@ class Request:
         missing = {name: value for name, value in defaults.items() if name not in self.options}
         return Request({**self.options, **missing})
 
+    def without(self, name: str) -> Request:
+        return Request({key: value for key, value in self.options.items() if key != name})
+
     def has(self, *names: str) -> bool:
         return any(name in self.options for name in names)
+
+    def number(self, name: str) -> int:
+        """An option's value; 0 if it is absent, or no plain number."""
+        value = self.options.get(name, "")
+        return int(value) if value.isdecimal() else 0
+
+    def has_flag(self, flag: str) -> bool:
+        return flag in self.options.get("gres-flags", "").split(",")
 
     @property
     def names_gres(self) -> bool:

@@ -43,7 +43,9 @@ def _agreement(hold: Hold, view: View) -> Iterator[str]:
     if hold.allocation.kind == "mps" or view.device_variable not in DEVICE_VARIABLES:
         return
     expected = view.listed(view.device_variable)
-    for name in hold.node.device_variables:
+    # Flags=env_uuid changes only the variables of CUDA and ROCR.
+    alike = DEVICE_VARIABLES if all(map(str.isdecimal, expected)) else DEVICE_VARIABLES[:2]
+    for name in (each for each in hold.node.device_variables if each in alike):
         if view.listed(name) != expected:
             yield f"shows {view} {name}={view.env.get(name)}; expected {','.join(expected)}"
 
@@ -66,5 +68,6 @@ def _percentage(hold: Hold, view: View) -> Iterator[str]:
 
 def _shards(hold: Hold, view: View) -> Iterator[str]:
     count = sum(shares(hold).values()) if hold.allocation.kind == "shard" else 0
-    if count and view.devices and not hold.request.binds_gpus and view.shards != count:
+    may_see_fewer = hold.request.binds_gpus or (view.in_step and takes_all(hold))
+    if count and view.devices and not may_see_fewer and view.shards != count:
         yield f"has {count} shards, but {view} has SLURM_SHARDS_ON_NODE={view.shards}"

@@ -26,6 +26,7 @@ class Rule(str, enum.Enum):
     BINDING = "binding"
     RECORD = "record"
     CRASH = "crash"
+    DIFFERS = "differs"
 
     def __str__(self) -> str:
         return self.value

@@ -24,7 +24,7 @@ RELEASES = (
         ("AutoDetect=nvml", "AutoDetect=rsmi"),
         drops=("accounting_storage/filetxt", "select/serial"),
     ),
-    Release(Version(22, 5, 8), ("AutoDetect=oneapi", "shards")),
+    Release(Version(22, 5, 8), ("AutoDetect=oneapi", "shards", "ZE_AFFINITY_MASK")),
     Release(
         Version(23, 2, 8),
         (
@@ -66,8 +66,11 @@ RELEASES = (
         ),
     ),
     Release(Version(25, 5, 8)),
-    Release(Version(25, 11, 7), ("binding in a step of one task",)),
-    Release(Version(26, 5, 5), ("the rule that Cores= is one socket or all", "AutoDetect=full")),
+    Release(Version(25, 11, 7), ("binding in a step of one task", "restricted cores for shares")),
+    Release(
+        Version(26, 5, 5),
+        ("the rule that Cores= is one socket or all", "AutoDetect=full", "Flags=env_uuid"),
+    ),
 )
 OLDEST, NEWEST = RELEASES[0].latest, RELEASES[-1].latest
 

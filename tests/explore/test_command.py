@@ -20,7 +20,7 @@ def explore(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def explore(*arguments, move=WHOLE_GPU):
-        def rounds(seed, version, gres, fixed):
+        def rounds(seed, version, gres, fixed, against):
             return [Round(fixed or Generated(gres), [[move]])]
 
         monkeypatch.setattr(generate, "rounds", rounds)

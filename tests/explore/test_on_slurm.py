@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import subprocess
 
 import psutil
@@ -11,6 +12,7 @@ from atf.cluster.polling import happens
 from atf.cluster.shape import NodeShape, Shape
 from atf.errors import CouldNotCheck
 from atf.explore import bugreport, driver, generate, standalone
+from atf.explore.combinations import operation
 from atf.explore.driver import driving
 from atf.explore.findings import Finding, play, work_out
 from atf.explore.generate import Round
@@ -89,7 +91,7 @@ def test_every_kind_of_operation_is_performed_and_scripted(operations, tmp_path)
         "submit A gres=mps:100 cpus-per-task=2; start_step A.1 gres=mps:60 exact;"
         "start_step A.2 gres=mps:60 exact; end_step A.1; start_step A.3 gres=mps:60 exact;"
         "allocate B gres=gpu:2; requeue A; allocate C gres=gpu:1; restart; suspend C; resume C;"
-        "cancel C; cancel_all"
+        "cancel C; cancel_all; run D gpus=2 ntasks=2"
     )
     with driving(Generated("gpu:a:2,mps:200").shape()) as slurm:
         events = play(slurm, scenario)
@@ -166,3 +168,23 @@ def test_scenario_that_cannot_be_run_is_no_pass(monkeypatch):
 def test_shape_that_cannot_be_searched_is_bad_input(shape, words):
     with pytest.raises(driver.Rejected, match=words), driving(shape):
         pass
+
+
+def test_difference_between_two_slurms_is_shrunk_to_a_script(tmp_path, monkeypatch):
+    # The same release, but for an srun that takes two GPUs for one.
+    own, srun = programs.provide(), tmp_path / "srun"
+    srun.write_text(f'#!/bin/sh\nexec {own.paths["srun"]} $(echo "$@" | sed s/gpus=2/gpus=1/)\n')
+    srun.chmod(0o755)
+    for name in ("salloc", "sbatch", "scancel", "scontrol", "squeue"):
+        (tmp_path / name).symlink_to(own.paths[name])
+    other = programs.Programs({**own.paths, "srun": srun}, own.prefix or tmp_path)
+    monkeypatch.setattr(programs, "at", lambda prefix: other)
+    runs = [[operation("gpus=1 ntasks=2")], [operation("gpus=2 ntasks=2 cpus-per-task=2")]]
+
+    tally = Search().run([Round(Generated("gpu:2", against=tmp_path), runs)], NO_LIMIT)
+
+    assert tally.troubles == []
+    (finding,) = tally.findings.values()
+    assert (finding.label, str(finding.timeline[0].operation)) == ("new", "run A --gpus=2")
+    assert re.search("it gets 2 GPUs.*it gets 1 GPUs", str(finding.violations[0]))
+    assert repeat(bugreport.write(finding, tmp_path)).returncode == 1
