@@ -47,3 +47,7 @@ class Refused(Wrong):
 
 class Barred(Forbidden, Refused):
     """The site turned a job down. A test may expect that; otherwise it could not check."""
+
+
+class Excused(Barred, NotApplicable):
+    """The site turned a job down, as it is known to. A test that does not expect it is skipped."""

@@ -2,8 +2,11 @@
 
 import pytest
 
-from atf import BadInput, Cluster, CouldNotCheck, Sandbox, Wrong
+from atf import BadInput, Cluster, CouldNotCheck, NodeShape, Sandbox, Shape, Wrong
 from atf.cluster.polling import happens
+from atf.rules.holds import judge
+from atf.slurm.records import NodeRecord
+from tests import harness
 
 
 @pytest.fixture
@@ -97,3 +100,76 @@ def test_no_unrelated_variable_is_written_down(monkeypatch):
 def test_options_that_mark_a_job_as_ours_cannot_be_changed(sandbox):
     with Cluster(sandbox) as cluster, pytest.raises(BadInput, match="--job-name"):
         cluster.sbatch(job_name="mine")
+
+
+def preempting(mode):
+    settings = {"PreemptType": "preempt/partition_prio", "PreemptMode": mode}
+    partitions = [
+        "PartitionName=low Nodes=ALL Default=YES PriorityTier=1",
+        "PartitionName=high Nodes=ALL PriorityTier=2",
+    ]
+    return Sandbox(Shape((NodeShape(1, "gpu:1"),), settings, partitions=partitions))
+
+
+@pytest.mark.parametrize(("mode", "state"), [("CANCEL", "PREEMPTED"), ("REQUEUE", "PENDING")])
+def test_preempted_job_does_not_hold_its_gpu_beside_the_next(mode, state):
+    with preempting(mode) as sandbox, Cluster(sandbox) as cluster:
+        low = cluster.sbatch(gres="gpu:1", as_typed=True).started()
+        high = cluster.sbatch(gres="gpu:1", partition="high").started()
+
+        assert (low.preempted().state, low.devices) == (state, high.devices)
+    assert judge(cluster.history.holds) == []
+
+
+def test_job_that_goes_on_running_was_not_preempted(sandbox, monkeypatch):
+    monkeypatch.setattr("atf.jobs.job.ANSWER_TIMEOUT", 0.2)
+    with Cluster(sandbox) as cluster, pytest.raises(Wrong, match="should have been preempted"):
+        cluster.srun(gres="gpu:1").preempted()
+
+
+def test_job_as_typed_has_neither_our_time_nor_our_memory():
+    shape = Shape(settings={"SelectTypeParameters": "CR_Core_Memory", "DefMemPerCPU": "700"})
+    with Sandbox(shape) as sandbox, Cluster(sandbox) as cluster:
+        jobs = [cluster.srun(gres="gpu:1", as_typed=as_typed) for as_typed in (True, False)]
+
+        seen = [(job.allocation.memory, job.record.fields["TimeLimit"]) for job in jobs]
+        assert seen == [(700, "UNLIMITED"), (256, "00:06:00")]
+
+
+def test_second_waiting_job_waits_too(sandbox):
+    with Cluster(sandbox) as cluster:
+        cluster.srun(gres="gpu:2", node="n1").started()
+        waiting = [cluster.sbatch(gres="gpu:1", node="n1") for _ in "abc"]
+
+        assert [job.is_waiting() for job in waiting] == [True] * 3
+
+
+def test_records_of_many_jobs_take_one_query(sandbox):
+    with Cluster(sandbox) as cluster:
+        jobs = [cluster.srun(gres="mps:10") for _ in range(4)]
+        assert happens(lambda: all(job.has_settled for job in jobs), 30)
+        asked = sandbox.slurm.queries
+        cluster.roster.start_all(jobs)
+
+        assert [sum(job.allocation.shares.values()) for job in jobs] == [10] * 4
+        assert sandbox.slurm.queries == asked + 1
+
+
+def test_unseen_suspended_job_is_not_taken_for_a_leak(tmp_path):
+    with Sandbox(Shape((NodeShape(1, "gpu:2"),), {"PrivateData": "jobs"})) as sandbox:
+        script = "salloc --no-shell --gres=gpu:1 -J theirs && scontrol suspend 1"
+        assert sandbox.slurm.run(["sh", "-c", script]).ok
+        # A sandbox's owner sees every job, as an ordinary user would not.
+        hiding = {"squeue": '"$real" "$@" | grep -v theirs; exit 0'}
+        sandbox.slurm.environment = harness.write_wrappers(tmp_path, hiding, sandbox.environment)
+
+        with Cluster(sandbox) as cluster:
+            assert cluster.srun(gres="gpu:1").devices == (1,)
+
+
+@pytest.mark.parametrize(
+    ("state", "takes_jobs"),
+    [("IDLE+POWERED_DOWN", True), ("MIXED+NOT_RESPONDING+POWERING_UP", True), ("IDLE*", False)],
+)
+def test_node_that_is_being_powered_up_is_in_no_trouble(state, takes_jobs):
+    assert (NodeRecord({"NodeName": "n1", "State": state}).trouble is None) == takes_jobs

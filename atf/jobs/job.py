@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 
 from atf.cluster.polling import ticks
-from atf.errors import BadInput, Barred, CouldNotCheck, NotApplicable, Wrong
+from atf.errors import BadInput, CouldNotCheck, Excused, NotApplicable, Wrong
 from atf.jobs import neighbours
 from atf.jobs.gate import Gate
 from atf.jobs.holder import ANSWER_TIMEOUT, Company, Holder
@@ -191,13 +191,12 @@ class Job(Holder):
         provider = self._company.provider
         expect, said = provider.site.expect, answer.text
         if expect and (policy := expect.barring(self.request.options, said)):
-            if self.as_typed:
-                raise Barred(f"the site does not allow {self}. Slurm said: {said}")
-            raise NotApplicable(f"{expect.path.name} says that the site refuses {policy}")
+            raise Excused(
+                f"{expect.path.name} says that the site refuses {policy}. Slurm said: {said}"
+            )
         limit = _TOO_MANY_JOBS.search(said) if answer.kind is answers.Kind.FORBIDDEN else None
-        is_our_need = limit and not self.as_typed
-        if is_our_need and neighbours.fill_the_users_limit(provider, self._company.jobs):
-            raise NotApplicable("needs more jobs at once than MaxSubmitJobs allows one user")
+        if limit and neighbours.fill_the_users_limit(provider, self._company.jobs):
+            raise Excused(f"needs more jobs at once than MaxSubmitJobs allows. Slurm said: {said}")
         return super().turned_away(answer)
 
     def _control(self, verb: str) -> None:

@@ -34,6 +34,8 @@ class Kind(enum.Enum):
     UNFIT = enum.auto()
     OUT = enum.auto()
     RESERVED = enum.auto()
+    """By a reservation that runs now, and that the job did not name."""
+    LATER = enum.auto()
     BUSY = enum.auto()
     UNKNOWN = enum.auto()
 
@@ -43,7 +45,7 @@ _BY_REASON = {
     r"Assoc|QOS|Max\w+PerAccount|JobArrayTaskLimit|Licenses": (Kind.LIMIT, "a limit holds it back"),
     r"Partition(Down|Inactive)": (Kind.OUT, "its partition starts no jobs"),
     r"Partition\w+Limit|MaxMemPerLimit": (Kind.LIMIT, "it asks for more than its partition allows"),
-    r"Reservation": (Kind.RESERVED, "its reservation has not begun, or is gone"),
+    r"Reservation": (Kind.LATER, "its reservation has not begun, or is gone"),
 }
 
 
@@ -54,6 +56,7 @@ class Cause:
     nodes: tuple[str, ...] = ()
     holders: tuple[str, ...] = ()
     """Who has what is lacking, as far as that can be seen."""
+    reservation: str | None = None
 
     def __str__(self) -> str:
         return f"{hostlist.compress(list(self.nodes))}: {self.text}" if self.nodes else self.text
@@ -80,7 +83,8 @@ def explain(
         if not (found := _obstacle(job, demand, node, reservations, [a for _, a in here.values()])):
             able.append(node.name)
             continue
-        cause = alike.setdefault(found, Cause(*found))
+        kept_by = reservation_of(node.name, reservations) if found[0] is Kind.RESERVED else None
+        cause = alike.setdefault(found, Cause(*found, reservation=kept_by))
         holders = [_holding(node, *each) for each in here.values() if found[0] is Kind.BUSY]
         alike[found] = replace(
             cause, nodes=(*cause.nodes, node.name), holders=(*cause.holders, *holders)
@@ -125,8 +129,9 @@ def _obstacle(
         return Kind.OUT, f"takes no jobs: it {node.record.trouble.partition(' ')[2]}"
     own, kept_by = job.fields.get("Reservation"), reservation_of(node.name, reservations)
     if own and own != kept_by:
-        return Kind.RESERVED, f"is not in the job's reservation {own}"
-    if kept_by and not own and node.record.is_reserved:
+        return Kind.UNFIT, f"is not in the job's reservation {own}"
+    # A reservation of some cores leaves the rest open, and a node's state shows a new one late.
+    if kept_by and not own and (node.record.is_reserved or job.reason.startswith("ReqNodeNot")):
         return (
             Kind.RESERVED,
             f"is in reservation {kept_by} until {reservations[kept_by]['EndTime']}",
@@ -196,7 +201,7 @@ def _despite_room(job: JobRecord, able: tuple[str, ...], reservations: Reservati
     for name in filter(None, (reservation_of(node, reservations, "INACTIVE") for node in able)):
         if job.reason.startswith("ReqNodeNotAvail"):
             start = reservations[name].get("StartTime")
-            return Cause(Kind.RESERVED, f"its time limit reaches into {name}, from {start}", able)
+            return Cause(Kind.LATER, f"its time limit reaches into {name}, from {start}", able)
     if BEHIND.match(job.reason):
         return Cause(Kind.BUSY, "has room, but Slurm keeps it for jobs of higher priority", able)
     return Cause(Kind.UNKNOWN, f"seems to have room: cannot tell what {job.reason} is about", able)

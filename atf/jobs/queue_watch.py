@@ -15,6 +15,11 @@ from atf.slurm.records import FINAL_STATES, JobRecord, NodeRecord
 _LAUNCH_TIMEOUT = 60
 # The first may have begun before the nodes were quiet. The second saw them as they are.
 _DECISIVE_PASSES = 2
+_CURES = {
+    pending.Kind.BUSY: "--atf-queue-wait allows a longer wait.",
+    pending.Kind.RESERVED: "To run inside it, give --atf-reservation={0.reservation}.",
+    pending.Kind.LIMIT: "Try another --atf-account or --atf-qos, or end your other jobs.",
+}
 
 
 class QueueWatch:
@@ -55,11 +60,17 @@ class QueueWatch:
         if len(self._evaluations) > _DECISIVE_PASSES and reason == "Resources":
             if not neighbours.visitors(provider, self._ours, nodes):
                 alone = f"nobody else uses {hostlist.compress(nodes)}"
-                raise Wrong(f"{said} and will never start: {alone}. {self._why(record, states)}")
+                why = " ".join(f"{cause}." for cause in self._causes(record, states)[:3])
+                raise Wrong(f"{said} and will never start: {alone}. {why}")
             self._evaluations.clear()
+        if reason.startswith("ReqNodeNotAvail") and not is_ours:
+            causes = self._causes(record, states)
+            if all(cause.kind is pending.Kind.RESERVED for cause in causes):
+                raise CouldNotCheck(f"{said}. {_told(causes)}")
         if waited > provider.queue_patience.seconds:
             provider.queue_patience.lose()
-            raise CouldNotCheck(f"{said}, after {waited:.0f} s. {self._why(record, states)}")
+            why = _told(self._causes(record, states))
+            raise CouldNotCheck(f"{said}, after {waited:.0f} s. {why}")
         if waited > 2:
             provider.progress(f"{said} ({waited:.0f} of {provider.queue_patience.seconds:.0f} s)")
         return is_ours
@@ -98,16 +109,12 @@ class QueueWatch:
         is_behind_ours = any(job.phase is Phase.WAITING and not job.has_run for job in ahead)
         return reason == "Resources" or (is_behind_ours and bool(pending.BEHIND.match(reason)))
 
-    def _why(self, record: JobRecord, states: Iterable[NodeRecord]) -> str:
+    def _causes(self, record: JobRecord, states: Iterable[NodeRecord]) -> list[pending.Cause]:
         known = self._provider.inventory.nodes
         nodes = [dataclasses.replace(known[s.name], record=s) for s in states if s.name in known]
-        causes = pending.explain(record, nodes, queries.reservations(self._provider.slurm))
-        cures = dict.fromkeys(_CURES[cause.kind] for cause in causes if cause.kind in _CURES)
-        return " ".join([*(f"{cause}." for cause in causes[:3]), *cures])
+        return pending.explain(record, nodes, queries.reservations(self._provider.slurm))
 
 
-_CURES = {
-    pending.Kind.BUSY: "--atf-queue-wait allows a longer wait.",
-    pending.Kind.RESERVED: "--atf-reservation=NAME runs inside a reservation that you may use.",
-    pending.Kind.LIMIT: "Try another --atf-account or --atf-qos, or end your other jobs.",
-}
+def _told(causes: list[pending.Cause]) -> str:
+    cures = (_CURES[cause.kind].format(cause) for cause in causes if cause.kind in _CURES)
+    return " ".join([*(f"{cause}." for cause in causes[:3]), *dict.fromkeys(cures)])

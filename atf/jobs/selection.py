@@ -8,7 +8,7 @@ from atf.cluster.needs import Needs
 from atf.cluster.node import Node
 from atf.cluster.polling import ticks
 from atf.cluster.provider import FIRST_LOOK, Provider
-from atf.errors import CannotRun, CouldNotCheck, Forbidden, NotApplicable, Refused, WorkFolderUnseen
+from atf.errors import CannotRun, CouldNotCheck, Forbidden, Refused, WorkFolderUnseen
 from atf.jobs import neighbours, pending
 from atf.jobs.cluster import Cluster
 from atf.slurm import hostlist, queries
@@ -64,7 +64,7 @@ def try_a_job(provider: Provider, node: Node | None) -> None:
     try:
         try:
             _run_job(provider, node, gres=None)
-        except (Forbidden, Refused, NotApplicable):  # some sites insist that jobs use a GPU
+        except (Forbidden, Refused):  # some sites insist that jobs use a GPU
             _run_job(provider, node, gres="gpu:1")
     except (Forbidden, Refused, WorkFolderUnseen) as error:
         raise CannotRun(f"a first small job did not run: {error}") from None

@@ -99,6 +99,8 @@ class Trial:
         """What, other than Slurm's handling of GPUs, may have made the test fail."""
         if isinstance(error, CouldNotCheck):
             return None
+        if isinstance(error.__context__, NotApplicable):
+            raise error.__context__
         if isinstance(error.__context__, CouldNotCheck):  # as in pytest.raises(match=...)
             return str(error.__context__)
         with contextlib.suppress(AtfError):

@@ -1,0 +1,254 @@
+"""Ordinary sites, healthy or with a fault of their settings, and what their acceptance must say."""
+
+from dataclasses import dataclass, field
+
+from atf import NodeShape, Shape
+
+GPUS = NodeShape(gres="gpu:4", cpus=8)
+MEMORY = {"SelectTypeParameters": "CR_Core_Memory"}
+SOUND = {**MEMORY, "DefMemPerCPU": "500"}
+ONE_CHECK = ("-k", "plain_job_starts")
+
+
+@dataclass(frozen=True)
+class Site:
+    name: str
+    shape: Shape
+    words: tuple = ()
+    """What the output must hold."""
+    status: int = 0
+    least_right: int = 5
+    arguments: tuple = ()
+    expect: str = ""
+    wrappers: dict = field(default_factory=dict)
+    variables: dict = field(default_factory=dict)
+    before: tuple = ()
+    """Commands that bring the site into its state."""
+    since: tuple = ()
+
+
+def site(name, *words, nodes=(GPUS,), settings=SOUND, partitions=None, **rest):
+    parts = {key: rest.pop(key) for key in ("files", "scripts", "accounts") if key in rest}
+    if partitions:
+        parts["partitions"] = tuple(f"PartitionName={line}" for line in partitions)
+    if rest.get("status") or "-k" in rest.get("arguments", ()):
+        rest.setdefault("least_right", 0 if rest.get("status") else 1)
+    return Site(name, Shape(nodes, settings, **parts), words, **rest)
+
+
+def filtered(body):
+    """A real submit filter."""
+    lua = (
+        f"function slurm_job_submit(job, parts, uid)\n{body}\nreturn slurm.SUCCESS\nend\n"
+        "function slurm_job_modify(job, record, parts, uid) return slurm.SUCCESS end\n"
+    )
+    return {"settings": {**SOUND, "JobSubmitPlugins": "lua"}, "files": {"job_submit.lua": lua}}
+
+
+def refusing(condition, words):
+    return f'if {condition} then slurm.log_user("{words}") return slurm.ERROR end'
+
+
+def connected(plugin, *lines):
+    return {
+        "nodes": (NodeShape(3, "gpu:2"),),
+        "settings": {**SOUND, "TopologyPlugin": f"topology/{plugin}"},
+        "files": {"topology.conf": "\n".join(lines) + "\n"},
+        "arguments": ("-k", "two_node"),
+    }
+
+
+MIXED = (NodeShape(1, ""), GPUS)
+STRICT = filtered(
+    refusing("not (job.tres_per_node or job.tres_per_job)", "ask for a GPU")
+    + refusing("job.shared == 0", " no exclusive jobs").replace("if", " if", 1)
+)
+STRICT_CHECKS = ("test_gpu_jobs.py", "-k", "(srun and no_gpu) or plain_job_starts")
+STRICT_POLICIES = """
+[[policy]]
+request = "-n 1"
+refused = "Ask for a GPU"
+[[policy]]
+request = "--exclusive --gres=gpu:1"
+refused = "no exclusive jobs"
+[[policy]]
+request = "--gres gpu:2 -c4"
+gpus = 2
+cpus = 4
+memory = 2000
+"""
+NEEDS_WCKEY = filtered(refusing("not job.wckey", "name a wckey"))
+ONCE = 'mkdir "$0.once" 2>/dev/null &&'
+TIMED_OUT = "echo 'Batch job submission failed: Socket timed out on send/recv' >&2; exit 1"
+
+HEALTHY = [
+    site("whole GPUs", least_right=7),
+    site("whole nodes", partitions=["gpu Nodes=ALL Default=YES OverSubscribe=EXCLUSIVE"]),
+    site(
+        "threads, and defaults per GPU in the partition",
+        nodes=(NodeShape(gres="gpu:a:2,shard:8", cpus=16, sockets=2, threads=2),),
+        settings={**MEMORY, "DefMemPerCPU": "100"},
+        partitions=["gpu Nodes=ALL Default=YES DefCpuPerGPU=4 DefMemPerCPU=300"],
+        least_right=9,
+    ),
+    site(
+        "no default for memory",
+        "Set DefMemPerCPU or DefMemPerGPU",
+        settings=MEMORY,
+        arguments=("-k", "plain_job"),
+    ),
+    site(
+        "GPUs in a hidden partition beside the default",
+        "so the jobs went to partition gpu",
+        nodes=MIXED,
+        partitions=["cpu Nodes=n1 Default=YES", "gpu Nodes=n[2-3] Hidden=YES"],
+        arguments=ONE_CHECK,
+    ),
+    site(
+        "separate switches",
+        **connected("tree", "SwitchName=a Nodes=n[1-2]", "SwitchName=b Nodes=n3"),
+    ),
+    site(
+        "blocks",
+        since=(23, 11),
+        **connected("block", "BlockName=a Nodes=n[1-2]", "BlockName=b Nodes=n3", "BlockSizes=2"),
+    ),
+    site(
+        "a filter that talks of accounts",
+        **filtered('slurm.log_user("using your default account; the Prolog is not responding")'),
+        arguments=("-k", "never_runs or plain_job_starts"),
+        least_right=3,
+    ),
+    site(
+        "a filter that bars jobs, and says so",
+        "says that the site refuses",
+        **STRICT,
+        arguments=STRICT_CHECKS,
+        expect=STRICT_POLICIES,
+        least_right=4,
+    ),
+    site(
+        "an option that every job must have",
+        **NEEDS_WCKEY,
+        nodes=(NodeShape(1, "gpu:2", features="ib"), NodeShape(1, "gpu:2")),
+        arguments=(*ONE_CHECK, "--atf-job-option=--wckey=lab", "--atf-job-option=-C ib"),
+    ),
+    site(
+        "a slow Prolog and Epilog",
+        scripts={"Prolog": "/bin/sleep 2", "Epilog": "/bin/sleep 2"},
+        arguments=ONE_CHECK,
+    ),
+    site(
+        "a limit on a user's jobs",
+        "MaxSubmitJobs",
+        settings={
+            **SOUND,
+            "AccountingStorageType": "accounting_storage/slurmdbd",
+            "AccountingStorageEnforce": "limits",
+        },
+        accounts=["add account lab", "add user {user} account=lab MaxSubmitJobs=2"],
+        arguments=("-k", "as_many or plain_job_starts", "-rs"),
+    ),
+    site(
+        "answers that get lost once",
+        wrappers={
+            "sbatch": f'{ONCE} {{ "$real" "$@" >/dev/null; {TIMED_OUT}; }}',
+            "srun": f"{ONCE} {{ {TIMED_OUT}; }}",
+        },
+        arguments=ONE_CHECK,
+    ),
+    site(
+        "its own name in SLURM_CLUSTERS", variables={"SLURM_CLUSTERS": "atf"}, arguments=ONE_CHECK
+    ),
+]
+
+FAULTY = [
+    site(
+        "a default that lets no job start",
+        "no job of --gres=gpu:1 starts on n1. With DefMemPerCPU=9000",
+        nodes=(NodeShape(1, "gpu:2"), NodeShape(1, "gpu:2", memory=64000)),
+        settings={**MEMORY, "DefMemPerCPU": "9000"},
+        arguments=ONE_CHECK,
+        status=1,
+    ),
+    site(
+        "a default that strands GPUs",
+        "fewer jobs of --gres=gpu:1 fit on n2 than its 4 GPUs. With DefCpuPerGPU=3",
+        settings={**SOUND, "DefCpuPerGPU": "3"},
+        arguments=("-k", "as_many"),
+        status=1,
+    ),
+    site(
+        "defaults that are not applied",
+        "gets 100 MB, where DefMemPerCPU=500 gives 500",
+        wrappers={"srun": 'case "$*" in *--mem*) ;; *) set -- --mem=100 "$@" ;; esac'},
+        arguments=("-k", "default_cpus"),
+        status=1,
+    ),
+    site(
+        "GPUs that tasks are not shown",
+        "5 failed",
+        nodes=(NodeShape(gres="gpu:a:2,shard:8"),),
+        scripts={"TaskProlog": "echo unset CUDA_VISIBLE_DEVICES"},
+        arguments=("-k", "plain_job_starts or all_gpus or a_type or two_node or shard_job"),
+        status=1,
+    ),
+    site(
+        "requests that are cut down in silence",
+        "2 failed",
+        wrappers={"srun": 'for a; do shift; set -- "$@" "$(echo "$a" | sed s/gpu:5/gpu:1/)"; done'},
+        arguments=("-k", "never_runs"),
+        status=1,
+    ),
+    site(
+        "a filter that bars jobs, and does not say so",
+        "list the request as refused in the file of --atf-expect",
+        **STRICT,
+        arguments=STRICT_CHECKS,
+        status=1,
+    ),
+    site(
+        "policies that do not hold",
+        "should be refused with 'Ask for a GPU', but was accepted",
+        "3 failed",
+        settings={**MEMORY, "DefMemPerCPU": "100"},
+        arguments=ONE_CHECK,
+        expect=STRICT_POLICIES,
+        status=1,
+    ),
+    site(
+        "nodes that differ from the file",
+        "n2 has 3 untyped GPUs, and should have 4 untyped GPUs",
+        "n3 has 0 GPUs, and should have 4 untyped GPUs",
+        "n4 takes no jobs",
+        "n6 has 1 untyped GPUs, but is not in the file",
+        "n7 is not in the cluster",
+        nodes=tuple(
+            NodeShape(1, gres) for gres in ("gpu:4", "gpu:3", "", "gpu:4", "gpu:4", "gpu:1")
+        ),
+        before=("scontrol update node=n[4-5] state=drain reason=hot",),
+        arguments=ONE_CHECK,
+        expect='[[nodes]]\nnames = "n[1-5,7]"\ngpus = { untyped = 4 }\n[out]\nn5 = "known"',
+        status=1,
+    ),
+    site(
+        "several partitions with GPUs",
+        "Choose one with --atf-partition; those with GPUs: a, b",
+        nodes=MIXED,
+        partitions=["cpu Nodes=n1 Default=YES", "a Nodes=n2", "b Nodes=n3"],
+        status=1,
+    ),
+    site(
+        "idle nodes under a reservation",
+        "--atf-reservation=fix",
+        before=("scontrol create reservation=fix nodes=ALL users=root start=now duration=9",),
+        arguments=ONE_CHECK,
+        status=1,
+    ),
+    site(
+        "another cluster in SLURM_CLUSTERS",
+        "SLURM_CLUSTERS=other sends your jobs elsewhere",
+        variables={"SLURM_CLUSTERS": "other"},
+        status=1,
+    ),
+]
