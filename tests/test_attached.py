@@ -90,7 +90,7 @@ def test_smoke_passes_on_a_site_unlike_the_default(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ([], "no default partition. Choose one with --atf-partition; those with GPUs: gpu"),
+        ([], "no default partition. Choose one with --atf-partition; those with GPUs: gpu, too"),
         (["--atf-partition=typo"], "no partition 'typo'"),
         (["--atf-partition=gpu", "--atf-nodes=n9"], "--atf-nodes names n9"),
         (["--atf-partition=gpu", "--atf-reservation=r"], "no reservation 'r'"),
@@ -98,7 +98,9 @@ def test_smoke_passes_on_a_site_unlike_the_default(tmp_path):
     ],
 )
 def test_what_keeps_every_job_from_running_is_told_up_front(tmp_path, arguments, words):
-    with Sandbox(Shape(partitions=("PartitionName=gpu Nodes=ALL",))) as site:
+    with Sandbox(
+        Shape(partitions=("PartitionName=gpu Nodes=ALL", "PartitionName=too Nodes=n1"))
+    ) as site:
         status, output = run(site, tmp_path, *SMOKE, *arguments)
 
     assert (status, words in output, "1 error" in output) == (1, True, True), output
@@ -185,6 +187,21 @@ def test_after_kill_gated_jobs_end_and_clean_removes_only_the_dead_run(site, tmp
 
         assert (status, queue(site), job.state) == (0, survivors, "RUNNING"), output
         assert list((tmp_path / ".atf-work").iterdir()) == [alive.workspace.path]
+
+
+def test_clean_leaves_a_silent_run_of_another_host_alone_unless_told(site, tmp_path):
+    """From here, a run that is paused there cannot be told from one that is dead."""
+    (folder := tmp_path / ".atf-work/atf-0123456789").mkdir(parents=True)
+    (folder / "owner").write_text("4242 login2 some-boot 77\n")
+    (folder / "heartbeat").write_text("1\n")
+    submit(site, f"--comment={folder.name}")
+
+    _, output = harness.run([*ATF, "clean"], tmp_path, site.environment)
+    assert ("may be paused on login2" in output, queue(site)) == (True, [("atf-", "RUNNING")])
+
+    harness.run([*ATF, "clean", "--other-hosts"], tmp_path, site.environment)
+    assert happens(lambda: queue(site) == [], 10)
+    assert not folder.exists()
 
 
 def test_status_queries_stay_within_five_a_second_and_are_about_our_jobs(site, tmp_path):

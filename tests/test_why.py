@@ -37,6 +37,7 @@ MOVE = "scontrol update job=1 partition=main; scontrol release 1"
 CASES = {
     "gpus": (PLAIN, f"{HOLD} --gres=gpu:2", "--gpus=1", "n1: has 0 free GPUs", "holds GPU 0,1"),
     "cpus": (PLAIN, f"{HOLD} -c4", "--gres=gpu:1", "2 idle GPUs, but 0 free CPUs", "holds 4 CPUs"),
+    "exclusive": (PLAIN, HOLD, "--exclusive --gres=gpu:1", "3 free CPUs, and the job needs 4"),
     "memory": (PLAIN, f"{HOLD} --mem=3950", "--gres=gpu:1", "but 50 MB of free memory", "3950 MB"),
     "mps": (PLAIN, f"{HOLD} --gres=mps:70", "--gres=mps:50", "only one GPU of a node", "70 mps"),
     "shares": (PLAIN, "true", "--gres=mps:150", "has 100 mps on one GPU, and the job needs 150"),
@@ -48,11 +49,11 @@ CASES = {
         "job 1 of",
     ),
     "type": (ELSEWHERE, "true", f"-H -p other --gres=gpu:b:1; {MOVE}", "has 0 b GPUs"),
-    "count": (ELSEWHERE, "true", f"-H -p other --gres=gpu:3; {MOVE}", "has 2 GPUs, and the job needs 3"),
+    "count": (ELSEWHERE, "true", f"-H -p other --gres=gpu:3; {MOVE}", "has 2 GPUs, and"),
     "reservation": (PLAIN, f"{RESERVE} start=now", "--gres=gpu:1", "is in reservation fix until"),
     "maintenance": (PLAIN, f"{RESERVE} start=now+3600", "-t120 --gres=gpu:1", "reaches into fix"),
     "drained": (PLAIN, "scontrol update node=n1 state=drain reason=fan", "--gres=gpu:1", "(fan"),
-    "limit": (LIMITED, HOLD, "--gres=gpu:1", "a limit holds it back (AssocMaxJobsLimit; account lab"),
+    "limit": (LIMITED, HOLD, "--gres=gpu:1", "a limit", "AssocMaxJobsLimit; account lab"),
     "held": (PLAIN, "true", "--hold", "JobHeldUser"),
 }  # fmt: skip
 

@@ -63,7 +63,12 @@ class Demand:
         cpus = max(_least(job, "MinCPUsNode"), _least(job, "NumCPUs") // count)
         if cpus == 1 or node.is_given_whole:
             cpus = limits.default_cpus(node, sum(gpus.values())).amount
-        cpus = max(cpus, for_gpus("CpusPerTres"))
+        # 26.05 has a field for --exclusive. Before, that showed as not being oversubscribed.
+        is_exclusive = fields.get("Exclusive", fields.get("OverSubscribe") == "NO") in (
+            "NODE",
+            True,
+        )
+        cpus = node.cpus if is_exclusive else max(cpus, for_gpus("CpusPerTres"))
         memory = (
             for_gpus("MemPerTres")
             or _megabytes(fields.get("MinMemoryCPU", "")) * cpus

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import re
 import shlex
 import subprocess
@@ -159,7 +160,8 @@ class Job(Holder):
     def disown(self) -> None:
         """For a job that Slurm ended: it held its devices only while it was seen to run."""
         for hold in (hold for holder in (self, *self.steps) for hold in holder.holds):
-            hold.end = max(hold.start, min(hold.end or self._seen_running, self._seen_running))
+            last = min(hold.end or self._seen_running, self._seen_running)
+            hold.end = max(last, math.nextafter(hold.start, math.inf))
 
     def __str__(self) -> str:
         return f"job {self.known_id or '`' + shlex.join([self.command, *self.request.argv]) + '`'}"

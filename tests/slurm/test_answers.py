@@ -10,6 +10,7 @@ from tests import harness
 NO_NODE = (
     "sbatch: error: Batch job submission failed: Requested node configuration is not available"
 )
+STEP = "srun: error: Unable to create step for job 7:"
 CHATTER = "sbatch: your default account is used; the Prolog may be slow; Connection refused by LDAP"
 
 
@@ -18,16 +19,16 @@ CHATTER = "sbatch: your default account is used; the Prolog may be slow; Connect
     [
         (NO_NODE, Kind.REFUSED),
         (f"{CHATTER}\n{NO_NODE}", Kind.REFUSED),
-        ("srun: error: Unable to create step for job 7: Requested nodes are busy", Kind.REFUSED),
+        (f"{STEP} Requested nodes are busy", Kind.REFUSED),
         ("srun: error: Invalid generic resource (gres) specification", Kind.REFUSED),
         ("srun: fatal: --gpus-per-node and --gres=gpu are mutually exclusive.", Kind.REFUSED),
         ("salloc: error: Job submit/allocate failed: Invalid qos specification", Kind.FORBIDDEN),
-        ("sbatch: error: no\nsbatch: error: Batch job submission failed: Unspecified error", Kind.FORBIDDEN),
+        ("sbatch: error: no\nBatch job submission failed: Unspecified error", Kind.FORBIDDEN),
         ("sbatch: error: cli_filter plugin terminated with error", Kind.FORBIDDEN),
-        ("srun: error: Unable to create step for job 7: Socket timed out on send/recv", Kind.NOT_ANSWERED),
-        ("slurm_load_jobs error: Unable to contact slurm controller (connect failure)", Kind.NOT_ANSWERED),
-        ("srun: error: Unable to create step for job 7: Job/step already completing or completed", Kind.FAILED),
-        ("srun: error: Task launch for StepId=7.0 failed on node n1: Socket timed out", Kind.FAILED),
+        (f"{STEP} Socket timed out on send/recv", Kind.NOT_ANSWERED),
+        ("slurm_load_jobs error: Unable to contact slurm controller", Kind.NOT_ANSWERED),
+        (f"{STEP} Job/step already completing or completed", Kind.FAILED),
+        ("srun: error: Task launch for StepId=7.0 failed: Socket timed out", Kind.FAILED),
         ("srun: error: n1: task 0: Segmentation fault", Kind.FAILED),
         ("srun: error: Invalid job id specified", Kind.FAILED),
         ("", Kind.FAILED),
@@ -97,7 +98,7 @@ def test_node_comments_make_up_no_node(sandbox):
 @pytest.mark.parametrize("option", ["job-name", "comment"])
 def test_names_and_comments_make_up_no_job(sandbox, option):
     text = (
-        "x JobState=FAILED\n\nJobId=9 JobName=y\n   UserId=root(0)\n   JobState=RUNNING Reason=None\n"
+        "x JobState=FAILED\n\nJobId=9 JobName=y\n   UserId=root(0)\n   JobState=RUNNING\n"
         "     Nodes=n1 CPU_IDs=0 Mem=0 GRES=gpu:2(IDX:0-1)\n   TresPerJob=gres/gpu:9"
     )
     assert sandbox.slurm.run(["sbatch", "--hold", f"--{option}={text}", "--wrap=true"]).ok

@@ -8,7 +8,7 @@ import pytest
 from atf import CouldNotCheck, Site
 from atf.cluster.polling import happens
 from atf.errors import ControllerDown
-from atf.slurm.commands import CommandTimeout, Slurm
+from atf.slurm.commands import CommandTimeout, Result, Slurm
 from atf.slurm.environment import scrubbed
 from tests.harness import has_ended
 
@@ -63,3 +63,19 @@ def test_queries_keep_to_their_rate():
         slurm.query("true")
 
     assert time.monotonic() - begun >= 5 / 20
+
+
+def test_no_second_holds_more_queries_than_the_rate(monkeypatch):
+    clock, times = [100.0], []
+    monkeypatch.setattr("time.monotonic", lambda: clock[0])
+    monkeypatch.setattr("time.sleep", lambda seconds: clock.__setitem__(0, clock[0] + seconds))
+    slurm = Slurm({}, query_rate=5)
+    monkeypatch.setattr(slurm, "run", lambda argv: Result(argv, 0, "", "", 0))
+
+    for pause in [0, 0, 9, *[0] * 12, 0.3, *[0] * 6]:
+        clock[0] += pause
+        slurm.query("squeue")
+        times.append(clock[0])
+
+    assert min(later - earlier for earlier, later in zip(times, times[5:], strict=False)) > 1
+    assert times[2] == times[6]  # after a pause they need not be spaced out
