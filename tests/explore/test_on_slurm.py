@@ -181,7 +181,9 @@ def test_difference_between_two_slurms_is_shrunk_to_a_script(tmp_path, monkeypat
     monkeypatch.setattr(programs, "at", lambda prefix: other)
     runs = [[operation("gpus=1 ntasks=2")], [operation("gpus=2 ntasks=2 cpus-per-task=2")]]
 
-    tally = Search().run([Round(Generated("gpu:2", against=tmp_path), runs)], NO_LIMIT)
+    tally = Search().run(
+        [Round(Generated("gpu:2", keeps_gres=True, against=tmp_path), runs)], NO_LIMIT
+    )
 
     assert tally.troubles == []
     (finding,) = tally.findings.values()
