@@ -72,6 +72,14 @@ class NodeGroup:
     def lines_of(self, name: str) -> list[GresLine]:
         return [line for line in self.lines if line.name == name]
 
+    @property
+    def is_described(self) -> bool:
+        """Whether the lines name the very GPUs that `Gres=` promises."""
+        given, used = (
+            sum(it.devices for it in lines) for lines in (self.lines_of("gpu"), self.used("gpu"))
+        )
+        return given == used == self.promised("gpu")
+
     def used(self, name: str) -> list[GresLine]:
         """The lines with devices that Slurm takes, cut down to what `Gres=` asks for."""
         wanted: dict[str, int] = defaultdict(int)
@@ -137,6 +145,23 @@ class SiteConf:
     @property
     def gpu_groups(self) -> list[NodeGroup]:
         return [group for group in self.groups if group.promised("gpu")]
+
+    @property
+    def is_configless(self) -> bool:
+        """Whether the controller hands its own files to every node."""
+        return "enable_configless" in self.slurm.value("SlurmctldParameters").lower()
+
+    def may_have_own_gres(self, group: NodeGroup) -> bool:
+        """Whether the gres.conf here names no node, and fits others but not these."""
+        lines = group.lines_of("gpu")
+        if self.is_configless or group.names[0] in self.own_gres or group.is_described:
+            return False
+        is_for_anyone = bool(lines) and not any(line.nodes for line in lines)
+        return is_for_anyone and self._describes_any
+
+    @cached_property
+    def _describes_any(self) -> bool:
+        return any(it.is_described and it.names[0] not in self.own_gres for it in self.gpu_groups)
 
     @cached_property
     def declared_names(self) -> set[str]:

@@ -107,7 +107,8 @@ def _gpus(site: SiteConf, group: NodeGroup) -> Iterator[Finding]:
         yield NO_GPU_LINE.stopper(
             group.node.place_of("Gres"),
             f"Gres= promises gpu:{promised}, but {site.gres_path} {lack}. {TOO_FEW}",
-            f"Describe the devices in gres.conf, such as: {example}",
+            f"Describe the devices in gres.conf, such as: {example}. If the node has a file of its "
+            "own, put that here as gres/NODE.conf.",
         )
     elif not lines[0].devices:
         yield NO_FILE.stopper(

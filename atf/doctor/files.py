@@ -12,6 +12,8 @@ from atf.doctor.finding import SYNTAX, Finding
 from atf.errors import BadInput
 from atf.slurm.version import Version
 
+_OWN_FILE = "If the node has a gres.conf of its own, put that here as gres/NODE.conf."
+
 
 def check(site: SiteConf, version: Version, *, is_running: bool = False) -> Iterator[Finding]:
     yield from settings.check(site, version)
@@ -23,6 +25,13 @@ def check(site: SiteConf, version: Version, *, is_running: bool = False) -> Iter
         pass  # the verdict lists it as unread
     for group in site.groups:
         for finding in _group(site, group, version):
+            if (
+                group.promised("gpu")
+                and site.may_have_own_gres(group)
+                and _is_about_gres(finding, group)
+            ):
+                fix = f"{finding.fix} {_OWN_FILE}"
+                finding = dataclasses.replace(finding, severity="warning", fix=fix)
             yield dataclasses.replace(finding, nodes=group.names)
         yield from machine.check(site, group, version, is_running=is_running)
 
@@ -30,6 +39,10 @@ def check(site: SiteConf, version: Version, *, is_running: bool = False) -> Iter
 def malformed(error: Malformed) -> Finding:
     cause = f"Slurm cannot read this: {error.problem}."
     return SYNTAX.stopper(error.place, cause, "Correct the line: no daemon that reads it starts.")
+
+
+def _is_about_gres(finding: Finding, group: NodeGroup) -> bool:
+    return any(line.place == finding.place for line in group.lines)
 
 
 def _group(site: SiteConf, group: NodeGroup, version: Version) -> Iterator[Finding]:

@@ -5,13 +5,21 @@ It is not in atf/sandbox, which the core imports.
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Generator
+from typing import TYPE_CHECKING
+
 import pytest
 
-from atf.errors import AtfError, BadInput
+from atf.errors import AtfError, BadInput, NotApplicable
 from atf.plugin.clusters import clusters_of
 from atf.plugin.collect import is_check
 from atf.plugin.options import path, setting
 
+if TYPE_CHECKING:
+    from atf.sandbox.twin_gaps import Gap
+
+_GAPS: pytest.StashKey[list[Gap]] = pytest.StashKey()
 _ACCEPTED = pytest.StashKey[bool]()
 
 
@@ -19,15 +27,44 @@ _ACCEPTED = pytest.StashKey[bool]()
 def pytest_configure(config: pytest.Config) -> None:
     if not (folder := path(config, "like")):
         return
-    from atf.sandbox.twin import twin_of
+    from atf.conf.siteconf import SiteConf
+    from atf.sandbox.twin import likeness
 
     if setting(config, "cluster") == "attach":
         raise pytest.UsageError("--atf-like builds a sandbox, so --atf-cluster cannot be attach")
     try:
-        twin = twin_of(folder)
+        site = SiteConf.read(folder)
+        twin, gaps = likeness(site, with_database=site.slurm.has_database and _has_database())
     except BadInput as error:
         raise pytest.UsageError(f"--atf-like: {error}") from None
-    clusters_of(config).twin, clusters_of(config).left_out = twin.shape, list(twin.left_out)
+    config.stash[_GAPS] = gaps
+    clusters_of(config).twin, clusters_of(config).left_out = twin, [gap.what for gap in gaps]
+
+
+def _has_database() -> bool:
+    """Whether a sandbox can have one without a download."""
+    from atf.sandbox import database, fetch, programs
+
+    is_here = programs.locate(programs.usual_folders(), ["mariadbd"])
+    with contextlib.suppress(AtfError):
+        if (is_here or fetch.cache_folder(fetch.ACCOUNTING).is_dir()) and (
+            found := programs.find()
+        ):
+            return bool(database.provide(found))
+    return False
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    """A skip must not blame the site for what the twin lacks."""
+    if call.excinfo and isinstance(error := call.excinfo.value, NotApplicable):
+        gaps = item.config.stash.get(_GAPS, [])
+        if gap := next((gap for gap in gaps if gap.may_cause(str(error))), None):
+            what = gap.what.partition(": ")[0]
+            error.args = (f"the twin cannot tell, since it leaves out {what}: {error}",)
+    return (yield)
 
 
 def pytest_report_header(config: pytest.Config) -> list[str]:

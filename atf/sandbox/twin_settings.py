@@ -64,6 +64,11 @@ _MEMBERS = {
     "GresTypes": "|".join(GPU_GRES),
     "SchedulerParameters": rf"({'|'.join(_SCHEDULER_PARAMETERS)})(=\w+)?",
 }
+# The database is the sandbox's own, with nobody in it, so nothing may be enforced.
+_OF_A_DATABASE = {
+    "AccountingStorageType": "accounting_storage/slurmdbd",
+    "AccountingStorageTRES": rf"gres/({'|'.join(GPU_GRES)})(:[\w.+-]+)?",
+}
 # Left empty, these take the default of the Slurm under test and not the sandbox's.
 _SLURMS_OWN_DEFAULTS = dict.fromkeys(("GresTypes", "SelectType", "SelectTypeParameters"), "")
 
@@ -76,10 +81,11 @@ class Sorted:
     dropped: list[str] = field(default_factory=list)
 
 
-def of_cluster(conf: Record) -> Sorted:
-    result = _sort(conf, _CLUSTER, handled={key.lower() for key in _MEMBERS})
+def of_cluster(conf: Record, *, with_database: bool = False) -> Sorted:
+    members = _MEMBERS | (_OF_A_DATABASE if with_database else {})
+    result = _sort(conf, _CLUSTER, handled={key.lower() for key in members})
     result.kept = _SLURMS_OWN_DEFAULTS | result.kept
-    for key, pattern in _MEMBERS.items():
+    for key, pattern in members.items():
         if setting := conf.settings.get(key.lower()):
             _sort_members(key, setting, pattern, result)
     return result

@@ -10,6 +10,7 @@ from click.testing import CliRunner
 from atf.cli import main
 from atf.cluster.shape import NodeShape, Shape
 from atf.sandbox.provider import Sandbox
+from tests.harness import ROOT
 
 GPUS = "Name=gpu File=/dev/nvidia[0-1]"
 QUOTED = "findings that bear on this run"
@@ -27,6 +28,10 @@ def test_on_the_large_node(node):
 @needs(mps=True)
 def test_needs_mps(node):
     assert node.sharing == "mps"
+
+@needs(nodes=5)
+def test_needs_more_than_a_twin_has(cluster):
+    raise AssertionError
 """
 
 
@@ -54,10 +59,27 @@ def test_tests_search_the_twin_as_it_is(site, run_pytest):
     environment = {**os.environ, "SLURM_CONF": str(site / "absent.conf")}
     status, output = run_pytest(f"--atf-like={site}", environment=environment)
     assert status == 0, output
-    assert "2 passed, 1 skipped" in output
-    assert "no node with MPS" in output
+    assert "2 passed, 2 skipped" in output
+    assert "the twin cannot tell, since it leaves out the nodes r1g[01-04]" in output
+    assert ": no node with MPS" in output
     assert "\nnodes without GPUs: cpu[001-100]\n" in output
     assert QUOTED not in output
+
+
+@pytest.mark.parametrize(
+    "edits",
+    [
+        ["Default=YES -> OverSubscribe=EXCLUSIVE", "Name=gpu File=/dev/nvidia[0-2] -> "],
+        ["gpu:3 -> gpu:1g.5gb:7 State=CLOUD", "Name=gpu File=/dev/nvidia[0-2] -> AutoDetect=nvml"],
+    ],
+    ids=["whole nodes without gres.conf", "MIG in the cloud"],
+)
+def test_a_twin_passes_the_smoke_tests(edited, run_pytest, edits):
+    folder = edited(*edits, "CoresPerSocket=3 -> CoresPerSocket=4")
+    status, output = run_pytest(
+        f"--atf-like={folder}", "-m", "smoke", str(ROOT / "testsuite/test_site.py")
+    )
+    assert status == 0, output
 
 
 def test_one_rejected_shape_fails_the_run_though_another_suits(write, run_pytest):

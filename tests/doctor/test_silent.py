@@ -75,6 +75,14 @@ def test_sound_files_raise_no_alarm(edited, edits):
     assert listed(diagnose.of_files(edited(*edits), NEWEST)) == []
 
 
+def test_a_file_that_fits_other_nodes_may_be_theirs_alone(edited):
+    other = "NodeName=c1 CPUs=8 RealMemory=9000 Gres=gpu:4\nPartitionName=c Nodes=c1"
+    found = diagnose.of_files(edited(f"slurm.conf: {other}"), NEWEST)
+    assert listed(found) == ["warning too-few-files gres.conf:1"]
+    shared = edited(f"slurm.conf: {other}\nSlurmctldParameters=enable_configless")
+    assert listed(diagnose.of_files(shared, NEWEST)) == ["error too-few-files gres.conf:1"]
+
+
 def test_slurm_does_with_each_default_what_the_doctor_says():
     said = {
         "DefMemPerCPU=1000": None,

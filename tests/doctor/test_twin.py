@@ -2,9 +2,10 @@
 
 import pytest
 
+from atf.conf.siteconf import SiteConf
 from atf.errors import BadInput
 from atf.sandbox.provider import Sandbox
-from atf.sandbox.twin import twin_of
+from atf.sandbox.twin import likeness, twin_of
 from atf.slurm import queries
 
 GPUS = "Name=gpu File=/dev/nvidia[0-1]"
@@ -114,3 +115,46 @@ def test_where_no_partition_has_every_shape_one_is_added(write):
 def test_a_site_without_gpus_has_no_twin(write):
     with pytest.raises(BadInput, match="nothing to rehearse"):
         twin_of(write("", GPUS))
+
+
+NO_GRES = "Name=gpu File=/dev/nvidia[0-2] -> "
+THREE = "Name=gpu File={dev}/gpu0,{dev}/gpu1,{dev}/gpu2"
+DYNAMIC = "NodeName=b[1-3] Sockets -> MaxNodeCount=9\nNodeSet=fast Feature=x\n#", "=b[1-3] -> =fast"
+
+
+@pytest.mark.parametrize(
+    ("edits", "said"),
+    [
+        ([NO_GRES], "the gres.conf of b[1-3], which is not in the folder"),
+        (["Name=gpu -> NodeName=b1 Name=gpu"], "the gres.conf of b[2-3], which is not"),
+        ([" RealMemory=24000 -> "], "the 1 MB that b[1-3] have"),
+        (DYNAMIC, "what dynamic nodes register with"),
+    ],
+)
+def test_what_the_files_leave_unsaid_is_made_up_and_listed(edited, edits, said):
+    shape, left_out = twin_of(edited(*edits))
+    assert [(node.gres, node.gres_conf) for node in shape.nodes] == [("gpu:3", (THREE,))]
+    assert shape.nodes[0].memory >= 24000
+    assert shape.partitions == ("PartitionName=main Nodes=n[1-2] Default=YES",)
+    assert [line for line in left_out if line.startswith(said)]
+
+
+def test_each_node_gets_its_own_gres_conf(edited):
+    own = "b2/gres.conf: Name=gpu File=/dev/nvidia[0-2] Cores=0-2"
+    shape, _ = twin_of(edited(own))
+    assert [node.gres_conf for node in shape.nodes] == [(THREE,), (f"{THREE} Cores=0-2",)]
+
+
+def test_nodes_that_are_handed_the_controllers_files_have_no_other(edited):
+    shape, _ = twin_of(edited(NO_GRES, "slurm.conf: SlurmctldParameters=enable_configless"))
+    assert shape.nodes[0].gres_conf == ()
+
+
+def test_accounting_is_the_twins_own_and_enforces_nothing(site):
+    with (site / "slurm.conf").open("a") as conf:
+        conf.write("AccountingStorageTRES=gres/gpu,license/theirs,gres/gpu:a100\n")
+    settings = likeness(SiteConf.read(site), with_database=True).shape.settings
+    assert {key: value for key, value in settings.items() if key.startswith("Acc")} == {
+        "AccountingStorageType": "accounting_storage/slurmdbd",
+        "AccountingStorageTRES": "gres/gpu,gres/gpu:a100",
+    }
