@@ -57,7 +57,9 @@ def write(folder: Path, shape: Shape, programs: Programs, network: Network) -> N
     texts = {"gres.conf": "", **shape.files}
     texts["gres.conf"] = "".join(gres) + texts["gres.conf"]
     for name, text in texts.items():
-        if name == "slurm.conf" or (name != "plugstack.conf" and (folder / name).exists()):
+        if name.startswith(("slurm.conf", "slurmdbd.conf")) or (
+            name != "plugstack.conf" and (folder / name).exists()
+        ):
             raise PrivateSetting(f"a sandbox writes {name} itself, to keep apart from the machine")
         (folder / name).write_text(_with_stand_ins(text, folder / "dev"))
 
@@ -198,12 +200,9 @@ def _joined(given: list[str], ours: Iterable[str]) -> str:
     return ",".join(filter(None, given + rest))
 
 
-def _node_line(name: str, node: NodeShape, address: str, port: int) -> str:
-    fields = {
-        "NodeName": name,
-        "NodeHostname": name,
-        "NodeAddr": address,
-        "Port": port,
+def node_keys(node: NodeShape) -> dict[str, object]:
+    """What a node's line of slurm.conf says that it has."""
+    keys = {
         "CPUs": node.cpus,
         "Sockets": node.sockets,
         "CoresPerSocket": node.cpus // node.sockets // node.threads,
@@ -213,7 +212,12 @@ def _node_line(name: str, node: NodeShape, address: str, port: int) -> str:
         "Features": node.features,
         **node.settings,
     }
-    return " ".join(f"{key}={value}" for key, value in fields.items() if value)
+    return {key: value for key, value in keys.items() if value}
+
+
+def _node_line(name: str, node: NodeShape, address: str, port: int) -> str:
+    place = {"NodeName": name, "NodeHostname": name, "NodeAddr": address, "Port": port}
+    return " ".join(f"{key}={value}" for key, value in {**place, **node_keys(node)}.items())
 
 
 def _with_stand_ins(text: str, dev: Path) -> str:

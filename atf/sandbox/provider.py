@@ -6,8 +6,13 @@ import contextlib
 import os
 import re
 import tempfile
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
+from atf.cluster.inventory import Inventory
+from atf.cluster.node import Node
 from atf.cluster.provider import Provider
 from atf.cluster.shape import Shape
 from atf.cluster.site import Site
@@ -38,11 +43,19 @@ class Sandbox(Provider):
         super().__init__(Site(queue_wait=_QUEUE_WAIT))
         self.shape = shape or Shape()
         self._prefix = prefix
+        self._known_nodes: Mapping[str, Node] = {}
 
     @property
     def environment(self) -> dict[str, str]:
         """An environment in which Slurm's commands reach this sandbox."""
         return dict(self.slurm.environment)
+
+    @cached_property
+    def inventory(self) -> Inventory:
+        """Read anew after a restart. Its nodes stay the same objects, since jobs refer to them."""
+        found = super().inventory
+        nodes = {name: self._known_nodes.get(name, node) for name, node in found.nodes.items()}
+        return replace(found, nodes=nodes)
 
     def restart_controller(self, *flags: str, prefix: Prefix | None = None) -> None:
         """Stops slurmctld, which saves its state, and starts it again."""
@@ -65,7 +78,8 @@ class Sandbox(Provider):
 
     def _forget(self) -> None:
         self.remember({})
-        vars(self).pop("inventory", None)
+        if earlier := vars(self).pop("inventory", None):
+            self._known_nodes = earlier.nodes
 
 
 def temporary_folder() -> str:
