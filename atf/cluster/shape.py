@@ -63,16 +63,18 @@ class NodeShape:
             raise BadInput(f"{self.gres}: Slurm shares a node's GPUs by mps or by shard, not both")
 
     def gres_lines(self) -> list[str]:
-        if self.gres_conf is not None:
-            return list(self.gres_conf)
-        gres, lines, first = parse_gres(self.gres), [], 0
-        for item in gres:
-            if item.name == "gpu" and item.count:
-                type_ = f" Type={item.type}" if item.type else ""
-                last = first + item.count - 1
-                lines.append(f"Name=gpu{type_} File={{dev}}/gpu[{first}-{last}]")
-                first = last + 1
-        return lines + [f"Name={k} Count={total(gres, k)}" for k in SHARED if total(gres, k)]
+        return usual_gres_lines(self.gres) if self.gres_conf is None else list(self.gres_conf)
+
+
+def usual_gres_lines(text: str) -> list[str]:
+    gres, lines, first = parse_gres(text), [], 0
+    for item in gres:
+        if item.name == "gpu" and item.count:
+            type_ = f" Type={item.type}" if item.type else ""
+            last = first + item.count - 1
+            lines.append(f"Name=gpu{type_} File={{dev}}/gpu[{first}-{last}]")
+            first = last + 1
+    return lines + [f"Name={k} Count={total(gres, k)}" for k in SHARED if total(gres, k)]
 
 
 @dataclass(frozen=True)

@@ -1,117 +1,102 @@
-"""Running commands and jobs from strings, as bash reads them."""
+"""Running commands from strings, as bash reads them."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
-from collections.abc import Iterable
+import subprocess
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
-from atf.cluster import sweep
-from atf.errors import BadInput, Wrong
+from atf.errors import NotAnswered, NotApplicable, Wrong
 from atf.functions import context
+from atf.functions.context import Module
 from atf.functions.waiting import repeat_until
+from atf.sandbox.files import user_name
 from atf.sandbox.provider import Sandbox
-from atf.slurm import queries, releases
-from atf.slurm.commands import CommandTimeout
+from atf.slurm.answers import Kind
+from atf.slurm.commands import CommandTimeout, Result, Slurm, stop
+from atf.slurm.environment import CONNECTION, scrubbed
+
+Outcome = dict[str, Any]
 
 _TIMED_OUT = 110
-
-
-class Outcome(TypedDict):
-    command: str
-    exit_code: int
-    stdout: str
-    stderr: str
-    duration: float
+_USUAL_TIMEOUT = 60
+_PROGRAMS = (
+    r"s(acct(mgr)?|alloc|attach|batch|bcast|cancel|control|crontab|diag|info|prio|queue|report|run"
+    r"|share|stat|trigger|lurm(ctld|dbd|d))"
+)
+_NAMES_SLURM = re.compile(rf"\b{_PROGRAMS}\b".encode())
+_SLURM_COMPLAINS = re.compile(rf"^({_PROGRAMS}|slurm_\w+)\b", re.MULTILINE)
 
 
 def run_command(
     command: str,
     fatal: bool = False,
-    timeout: float = 60,
+    timeout: float = _USUAL_TIMEOUT,
     xfail: bool = False,
     input: str | None = None,
     quiet: bool = False,
+    user: str | None = None,
+    background: bool = False,
 ) -> Outcome:
     """`fatal` fails the test on a non-zero exit, or with `xfail` on zero.
 
-    A command that outruns `timeout` is stopped and has the exit code 110. That is never the
-    failure that `xfail` expects.
+    A command that outruns the test's own `timeout` is stopped and has the exit code 110. With
+    `fatal` or `xfail` the test could not check instead, as when the controller does not answer.
     """
     module = context.current()
+    _require_rights_of(user, module)
     if not quiet:
         print(f"$ {command}")
         module.commands.append(command)
+    slurm, argv = _runner(module, command), ["bash", "-c", command]
+    if background:
+        process = _start(module, argv, {**slurm.environment, **module.environment()}, input)
+        nothing_yet = {"exit_code": None, "stdout": "", "stderr": "", "duration": 0.0}
+        return {"command": command, "process": process, **nothing_yet}
     try:
-        result = module.provider.slurm.run(
-            ["bash", "-c", command], timeout=timeout, input=input, environment=module.environment()
-        )
+        result = slurm.run(argv, timeout=timeout, input=input, environment=module.environment())
         exit_code = result.exit_code
     except CommandTimeout as error:
-        if fatal:
+        if fatal or xfail or timeout == _USUAL_TIMEOUT:
             raise
-        result, exit_code = error.result, _TIMED_OUT
+        if _uses_slurm(command):
+            slurm.query("scontrol", "show", "partition")  # raises if the controller is the cause
+        result, exit_code, module.doubt = error.result, _TIMED_OUT, str(error)
+    else:
+        _require_an_answer(module, result)
+    module.link_files()
     if fatal and result.ok == xfail:
         expected = "fail" if xfail else "succeed"
         raise Wrong(f"`{command}` should {expected}, but exited with {exit_code}: {result.stderr}")
-    return Outcome(
-        command=command,
-        exit_code=exit_code,
-        stdout=result.stdout,
-        stderr=result.stderr,
-        duration=result.duration,
-    )
+    said = {"stdout": result.stdout, "stderr": result.stderr}
+    return {"command": command, "exit_code": exit_code, **said, "duration": result.duration}
 
 
 def run_command_output(command: str, *args: Any, **options: Any) -> str:
-    return run_command(command, *args, **options)["stdout"]
+    return str(run_command(command, *args, **options)["stdout"])
 
 
 def run_command_error(command: str, *args: Any, **options: Any) -> str:
-    return run_command(command, *args, **options)["stderr"]
+    return str(run_command(command, *args, **options)["stderr"])
 
 
 def run_command_exit(command: str, *args: Any, **options: Any) -> int:
-    return run_command(command, *args, **options)["exit_code"]
+    return int(run_command(command, *args, **options)["exit_code"])
 
 
-def run_job(srun_args: str, *args: Any, **options: Any) -> Outcome:
-    return run_command(f"srun {srun_args}", *args, **options)
-
-
-def run_job_output(srun_args: str, *args: Any, **options: Any) -> str:
-    return run_job(srun_args, *args, **options)["stdout"]
-
-
-def run_job_nodes(srun_args: str, *args: Any, **options: Any) -> list[str]:
-    """The names of the nodes that the job ran on."""
-    return releases.launch_nodes(run_job(f"-v {srun_args}", *args, **options)["stderr"])
-
-
-def submit_job_sbatch(sbatch_args: str, *args: Any, **options: Any) -> int:
-    """The job's id; 0 if it was refused and that is not `fatal`."""
-    stdout = run_command(f"sbatch {sbatch_args}", *args, **options)["stdout"]
-    match = re.search(r"^(?:Submitted batch job )?(\d+)(?:;\S+| on cluster \S+)?$", stdout, re.M)
-    return int(match[1]) if match else 0
-
-
-def cancel_jobs(ids: Iterable[int | str], fatal: bool = False, timeout: float = 45) -> bool:
-    """Cancels jobs of this run, and tells whether they have ended in time."""
-    provider = context.current().provider
-    wanted = ",".join(str(job_id) for job_id in ids if job_id)  # 0 is a job that was refused
-
-    def unended() -> list[queries.QueueRow]:
-        return queries.queue(provider.slurm, f"--jobs={wanted}") if wanted else []
-
-    jobs = unended()
-    strangers = [job.id for job in jobs if sweep.run_of(job) != provider.workspace.name]
-    if strangers and not isinstance(provider, Sandbox):
-        raise BadInput(f"job {strangers[0]} is not this run's, so nothing was cancelled")
-    if jobs:
-        provider.slurm.run(["scancel", "--quiet", *(job.id for job in jobs)])
-    return repeat_until(unended, lambda left: all(job.has_ended for job in left), timeout, fatal)
+def repeat_command_until(
+    command: str,
+    condition: Callable[[Outcome], object],
+    quiet: bool = True,
+    timeout: float = 45,
+    fatal: bool = False,
+) -> bool:
+    return repeat_until(lambda: run_command(command, quiet=quiet), condition, timeout, fatal)
 
 
 def make_bash_script(path: str | os.PathLike[str], body: str) -> None:
@@ -119,6 +104,68 @@ def make_bash_script(path: str | os.PathLike[str], body: str) -> None:
     Path(path).chmod(0o755)
 
 
-def check_steps_delayed(job_id: int | str, output: str, expected: int) -> bool:
-    """Whether exactly `expected` steps of that job had to wait, by the text of `srun -vv`."""
-    return releases.delayed_steps(output, int(job_id)) == expected
+def has_timed_out(outcome: Outcome) -> bool:
+    return bool(outcome["exit_code"] == _TIMED_OUT)
+
+
+def _runner(module: Module, command: str) -> Slurm:
+    """No sandbox is started for a command that needs none, since `require_*` may follow."""
+    _ = module.tmp_path
+    is_ready = module.is_running and not module.wishes.have_changed
+    if is_ready or not module.session.builds_shapes or _uses_slurm(command):
+        return module.provider.slurm
+    environment = {k: v for k, v in scrubbed(os.environ).items() if k not in CONNECTION}
+    # An empty file, so that no program finds the machine's own cluster.
+    return Slurm({**environment, "SLURM_CONF": os.devnull})
+
+
+def _uses_slurm(command: str) -> bool:
+    """Whether it names one of Slurm's programs, or a script that does."""
+    texts = [os.fsencode(command)]
+    for word in re.findall(r"[^\s'\";&|<>()]+", command):
+        with contextlib.suppress(OSError):
+            if Path(word).is_file():
+                with Path(word).open("rb") as file:
+                    texts.append(file.read(1 << 16))
+    return any(map(_NAMES_SLURM.search, texts))
+
+
+def _require_rights_of(user: str | None, module: Module) -> None:
+    # A sandbox's owner is its SlurmUser, and can do all to it that root can.
+    ours = [None, user_name(), *(["root"] if module.session.builds_shapes else [])]
+    if user not in ours:
+        raise NotApplicable(f"needs to run a command as {user}, and atf never changes user")
+
+
+def _require_an_answer(module: Module, result: Result) -> None:
+    answer = result.answer
+    if _SLURM_COMPLAINS.search(answer.text):
+        if answer.kind is Kind.NOT_ANSWERED:
+            raise NotAnswered(f"the controller does not answer: {result}")
+        # In a sandbox, the limits are the test's own.
+        if answer.kind is Kind.FORBIDDEN and not module.session.builds_shapes:
+            raise answer.error(f"`{result.argv[-1]}`")
+
+
+def _start(
+    module: Module, argv: list[str], environment: dict[str, str], input: str | None
+) -> subprocess.Popen[str]:
+    """A process that ends with the test at the latest, or with the module if a fixture's."""
+    stdin = module.cleanup.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
+    stdin.write(input or "")
+    stdin.seek(0)
+    process = subprocess.Popen(
+        argv,
+        stdin=stdin,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        env=environment,
+        start_new_session=True,
+        encoding="utf-8",
+        errors="replace",
+    )
+    module.cleanup.enter_context(process)
+    module.cleanup.callback(stop, process)
+    if module.is_running and isinstance(sandbox := module.provider, Sandbox):
+        sandbox.keeper.watch(process.pid)
+    return process

@@ -7,16 +7,19 @@ import os
 import tempfile
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from atf.cluster import sweep
 from atf.cluster.provider import Provider
 from atf.errors import BadInput
-from atf.functions import shims
+from atf.functions import leftovers, shims
+from atf.functions.folders import Folders
+from atf.functions.view import View
 from atf.functions.wishes import Wishes
 from atf.plugin.clusters import Clusters, clusters_of
 from atf.plugin.run import RUNNING
 from atf.plugin.trial import Trial
-from atf.sandbox.provider import Sandbox
+from atf.sandbox.provider import Sandbox, temporary_folder
 
 
 class Module:
@@ -27,11 +30,18 @@ class Module:
         self.wishes = Wishes()
         self.trial: Trial | None = None
         """The present test's, which tells the report of its cluster and its commands."""
-        self._cleanup = contextlib.ExitStack()
+        self.nodes: dict[str, dict[str, Any]] = {}
+        self.doubt: str | None = None
+        """A time-out in the present test. If the test then fails, that proves nothing."""
+        self.cleanup = self._lasting = contextlib.ExitStack()
+        """What is undone after the present test, or else after the module."""
+        self._provider: Provider | None = None
+        self._older_jobs: set[str] = set()
+        self._folders: Folders | None = None
         self._environ = dict(os.environ)
 
     def close(self) -> None:
-        self._cleanup.close()
+        self._lasting.close()
 
     @property
     def commands(self) -> list[str]:
@@ -40,43 +50,95 @@ class Module:
 
     @property
     def is_running(self) -> bool:
-        return "provider" in vars(self)
+        return self._provider is not None
+
+    @property
+    def is_in_a_test(self) -> bool:
+        return self._folders is not None
 
     @cached_property
     def tmp_path(self) -> Path:
-        if self.session.builds_shapes:
-            folder = tempfile.TemporaryDirectory(prefix="atf-module-", ignore_cleanup_errors=True)
-            path = Path(self._cleanup.enter_context(folder))
-        else:
-            path = self.session.given_cluster().workspace.new_folder()
-        self._cleanup.callback(os.chdir, Path.cwd())
+        path = self._new_folder()
+        self._lasting.callback(os.chdir, Path.cwd())
         os.chdir(path)
         return path
 
     @cached_property
+    def view(self) -> View:
+        return View(self._new_folder())
+
+    @property
     def provider(self) -> Provider:
+        """The cluster. A sandbox is started, or replaced if the wishes for it have changed."""
         _ = self.tmp_path
-        if self.session.builds_shapes:
-            provider: Provider = self.session.sandboxes.start(self.wishes.shape())
-            self._cleanup.push(provider)
-        else:
-            provider = self.session.given_cluster()
-            self._cleanup.callback(sweep.cancel_runs, provider.slurm, {provider.workspace.name})
+        if not self.session.builds_shapes:
+            self._provider = self._provider or self._attach()
+        elif self._provider is None or self.wishes.have_changed:
+            self._provider = self._build()
         if self.trial:
-            self.trial.provider = provider
-        return provider
+            self.trial.provider = self._provider
+        return self._provider
 
     def environment(self) -> dict[str, str]:
         """What a test's own commands get on top of the cluster's environment."""
         changed = {k: v for k, v in os.environ.items() if self._environ.get(k) != v}
-        if isinstance(self.provider, Sandbox):
+        if self.session.builds_shapes or isinstance(self.provider, Sandbox):
             return changed
         path = changed.get("PATH") or self.provider.slurm.environment.get("PATH", os.defpath)
         return {**changed, "PATH": f"{self._shims}{os.pathsep}{path}"}
 
+    def begin_test(self) -> None:
+        """After the module's own fixtures, whose files, jobs and processes stay."""
+        self._older_jobs = leftovers.ids(self._provider) if self._provider else set()
+        self._folders = Folders(self.tmp_path, self._new_folder())
+        self.cleanup = contextlib.ExitStack()
+        self.cleanup.callback(self._folders.part)
+        os.chdir(self._folders.test)
+        self.link_files()
+
+    def end_test(self) -> None:
+        cleanup, self.cleanup, self._folders = self.cleanup, self._lasting, None
+        os.chdir(self.tmp_path)
+        cleanup.close()
+        if self._provider:
+            leftovers.end(self._provider, self._older_jobs)
+
+    def link_files(self) -> None:
+        if self._folders:
+            self._folders.link()
+
+    def _new_folder(self) -> Path:
+        if not self.session.builds_shapes:
+            return self.session.given_cluster().workspace.new_folder()
+        return Path(tempfile.mkdtemp(prefix="", dir=self._scratch))
+
     @cached_property
+    def _scratch(self) -> str:
+        where = temporary_folder()
+        folder = tempfile.TemporaryDirectory("", "atf-module-", where, ignore_cleanup_errors=True)
+        return self._lasting.enter_context(folder)
+
+    def _attach(self) -> Provider:
+        provider = self.session.given_cluster()
+        self._lasting.callback(sweep.cancel_runs, provider.slurm, {provider.workspace.name})
+        return provider
+
+    def _build(self) -> Provider:
+        shape = self.wishes.shape(self.view.files_made_early())
+        if not (isinstance(sandbox := self._provider, Sandbox) and sandbox.shape == shape):
+            if sandbox:
+                self._provider = None
+                sandbox.__exit__()
+            sandbox, self._older_jobs = self.session.sandboxes.start(shape), set()
+            self._lasting.push(sandbox)
+            self.view.show(sandbox)
+        self.wishes.have_changed = False
+        return sandbox
+
+    @property
     def _shims(self) -> Path:
-        return shims.write(self.provider, self.wishes.unsuitable(self.provider.inventory))
+        unsuitable = tuple(self.wishes.unsuitable(self.provider.inventory))
+        return shims.write(self.provider, unsuitable)
 
 
 _modules: dict[Clusters, Module] = {}
@@ -85,7 +147,7 @@ _modules: dict[Clusters, Module] = {}
 def begin_test(trial: Trial) -> Module:
     session = current_session()
     module = _modules.get(session) or _modules.setdefault(session, Module(session))
-    module.trial = trial
+    module.trial, module.doubt = trial, None
     if module.is_running:
         trial.provider = module.provider
     return module
@@ -94,6 +156,12 @@ def begin_test(trial: Trial) -> Module:
 def end_module() -> None:
     if module := _modules.pop(current_session(), None):
         module.close()
+
+
+def link_files() -> None:
+    """For waits, which also work outside pytest."""
+    for module in _modules.values():
+        module.link_files()
 
 
 def current_session() -> Clusters:
@@ -105,6 +173,7 @@ def current_session() -> Clusters:
 
 def current() -> Module:
     if module := RUNNING and _modules.get(current_session()):
+        module.link_files()
         return module
     if not (RUNNING and "PYTEST_CURRENT_TEST" in os.environ):
         raise BadInput("this name works only inside a test or a fixture of a test module")

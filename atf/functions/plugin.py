@@ -12,13 +12,13 @@ from types import FunctionType, ModuleType
 
 import pytest
 
+from atf.errors import CouldNotCheck
 from atf.functions import context
 from atf.plugin.trial import trial_of
 
 # A module that uses one of these is a check of a cluster, and runs in a folder of its own.
 _TELLING = re.compile(
-    r"module_tmp_path|require_(config|nodes|slurm|tty|auto|version)\w*|run_(command|job)\w*"
-    r"|submit_job_sbatch"
+    r"module_tmp_path|require_\w+|run_(command|job)\w*|submit_job_sbatch|repeat_command_until"
 )
 
 
@@ -38,6 +38,24 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
         _ = module.tmp_path
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_fixture_setup(request: pytest.FixtureRequest) -> None:
+    if request.scope == "function":
+        _begin_test(request.node)
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    __tracebackhide__ = True
+    _begin_test(item)
+    try:
+        return (yield)
+    except (AssertionError, pytest.fail.Exception) as error:
+        if doubt := context.current().doubt:
+            raise CouldNotCheck(f"{doubt}, so this proves nothing: {error}") from error
+        raise
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_teardown(
     item: pytest.Item, nextitem: pytest.Item | None
@@ -47,6 +65,13 @@ def pytest_runtest_teardown(
     finally:
         if nextitem is None or nextitem.path != item.path:
             context.end_module()
+
+
+def _begin_test(item: pytest.Item) -> None:
+    """With the first thing that is the test's alone, so that all of them end before it does."""
+    if _uses_function_api(item) and not (module := context.current()).is_in_a_test:
+        module.begin_test()
+        item.addfinalizer(module.end_test)
 
 
 def _uses_function_api(item: pytest.Item) -> bool:

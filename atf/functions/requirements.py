@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping
 
+from atf.cluster.shape import SLURMDBD
 from atf.errors import BadInput, CouldNotCheck, NotApplicable
 from atf.functions import context
+from atf.functions.fields import get_nodes
 from atf.functions.wishes import Wishes
 from atf.jobs.selection import try_a_job
 from atf.sandbox.files import PrivateSetting, default_setting
@@ -14,14 +17,12 @@ from atf.slurm import queries
 
 
 def require_config_parameter(name: str, value: object, source: str = "slurm") -> None:
-    """With `source="gres"`, `name` is "Name" and `value` maps each GRES to its keys."""
+    """With `source="gres"`, `value` is the rest of the line, or maps its first word to its keys."""
     if source == "gres":
-        if name.lower() != "name" or not isinstance(value, Mapping):
-            raise BadInput('with source="gres", give "Name" and {"gpu": {"File": ...}, ...}')
-        for gres, keys in value.items():
-            _wishes().gres[gres] = {key.lower(): str(each) for key, each in keys.items()}
-        _require_nodes_that_suit(f"gres.conf with {dict(value)}")
+        _require_gres(name, value)
         return
+    if isinstance(value, Mapping):
+        raise BadInput(f"slurm-atf lacks a way to give {name} several keys; give one value")
     wanted = "" if value is None else str(value)
     if _builds_shapes(source):
         _wishes().settings[name.lower()] = wanted
@@ -40,6 +41,19 @@ def require_config_parameter_includes(name: str, value: object, source: str = "s
         raise NotApplicable(f"needs {value} in {name}, and this cluster has {actual or 'none'}")
 
 
+def require_config_file(filename: str, content: str) -> None:
+    """A file beside slurm.conf."""
+    require_auto_config(f"it writes {filename}")
+    _wishes().files[filename] = content
+
+
+def require_accounting(modify: bool = False) -> None:
+    """A sandbox's database goes with the module. Nobody else's is modified."""
+    if modify:
+        require_auto_config("it changes the accounting database")
+    require_config_parameter("AccountingStorageType", SLURMDBD)
+
+
 def require_tty(number: int) -> None:
     """`/dev/tty0` up to this one may be named as GPUs: stand-ins or real GPUs take their place."""
     if not isinstance(number, int) or number < 0:
@@ -47,7 +61,7 @@ def require_tty(number: int) -> None:
 
 
 def require_nodes(count: int, requirements: Iterable[tuple[str, object]] = ()) -> None:
-    """The keys are CPUs, Cores, Sockets, RealMemory, Features and Gres."""
+    """Keys of a node's line in slurm.conf, and `Cores` for all of its cores."""
     wishes, requirements = _wishes(), list(requirements)
     wishes.count = max(wishes.count, count)
     for key, value in requirements:
@@ -72,24 +86,26 @@ def require_slurm_running() -> None:
         raise CouldNotCheck(f"too few nodes take jobs: {'; '.join(troubles[:8])}")
     if not isinstance(provider, Sandbox):
         try_a_job(provider, min(up, key=lambda node: records[node.name].number("CPUAlloc")))
-
-
-def get_version() -> tuple[int, ...]:
-    return tuple(context.current_session().version)
-
-
-def require_version(min: Sequence[int], reason: str | None = None) -> None:
-    if get_version() < tuple(min):
-        wanted = ".".join(map(str, min))
-        raise NotApplicable(
-            reason or f"needs Slurm {wanted}, not {context.current_session().version}"
-        )
+    module.nodes = get_nodes()
 
 
 def require_auto_config(reason: str = "") -> None:
     """Skips unless in a sandbox that is built for the module."""
     if not context.current_session().builds_shapes:
         raise NotApplicable("needs a sandbox of its own" + (f": {reason}" if reason else ""))
+
+
+def _require_gres(name: str, value: object) -> None:
+    texts = _wishes().gres.texts
+    if isinstance(value, Mapping):
+        for first, keys in value.items():
+            words = (f"{key}={each}" for key, each in keys.items())
+            texts[first] = " ".join([f"{name}={first}", *words])
+    else:
+        # A later call replaces this one only if it is about the same GRES or nodes, and files.
+        about = re.findall(r"(?i)^\S+|\b(?:Name|File)=\S+", str(value).partition("\n")[0])
+        texts[(name.lower(), *about)] = f"{name}={value}"
+    _require_nodes_that_suit(f"gres.conf with {name}={value}")
 
 
 def _builds_shapes(source: str) -> bool:
@@ -100,8 +116,7 @@ def _builds_shapes(source: str) -> bool:
 
 def _wishes() -> Wishes:
     module = context.current()
-    if module.is_running and module.session.builds_shapes:
-        raise BadInput("the sandbox is already running: require_slurm_running() must come last")
+    module.wishes.have_changed = True
     return module.wishes
 
 

@@ -6,11 +6,15 @@ The test's own options come later on the line, and win.
 
 from __future__ import annotations
 
+import functools
+import os
 import shlex
 from pathlib import Path
 
 from atf.cluster.provider import Provider
+from atf.errors import CannotRun
 from atf.slurm import hostlist
+from atf.slurm.options import as_words
 
 _SHORT = {"job-name": "-J", "time": "-t", "comment": "--comment"}
 _FIND_REAL = """#!/bin/sh
@@ -36,7 +40,9 @@ _DIRECTED = """directed() {
 """
 
 
-def write(provider: Provider, unsuitable: list[str]) -> Path:
+@functools.lru_cache(maxsize=8)
+def write(provider: Provider, unsuitable: tuple[str, ...]) -> Path:
+    """Their folder. Raises CannotRun if a command would go past them."""
     folder = provider.workspace.new_folder()
     (folder / ".atf-shims").touch()
     options = {**provider.job_options(), "job-name": f"{provider.workspace.name}-{folder.name}"}
@@ -44,10 +50,24 @@ def write(provider: Provider, unsuitable: list[str]) -> Path:
         options["exclude"] = hostlist.compress([*provider.inventory.excluded, *unsuitable])
     for command, preamble in (("sbatch", _DIRECTED), ("srun", _STEPS_PASS), ("salloc", "")):
         lines = [_FIND_REAL.format(command=command) + preamble]
-        for name, value in options.items():
+        for name, word in zip(options, as_words(options), strict=True):
             yields = command == "sbatch" and name in _SHORT
             unless = f"directed '{_SHORT[name]}|--{name}' \"$@\" || " if yields else ""
-            lines.append(f'{unless}set -- {shlex.quote(f"--{name}={value}")} "$@"')
+            lines.append(f'{unless}set -- {shlex.quote(word)} "$@"')
         (folder / command).write_text("\n".join([*lines, 'exec "$atf_real" "$@"\n']))
         (folder / command).chmod(0o700)
+    _require_found(provider, folder)
     return folder
+
+
+def _require_found(provider: Provider, folder: Path) -> None:
+    # A colon splits the folder's name on PATH, and noexec or a shell function hides its files.
+    path = os.pathsep.join([str(folder), provider.slurm.environment.get("PATH", os.defpath)])
+    look = 'for name in sbatch srun salloc; do [ -x "$0/$name" ] && command -v $name; done'
+    found = provider.slurm.run(["bash", "-c", look, str(folder)], environment={"PATH": path})
+    if found.stdout != "".join(f"{folder / name}\n" for name in ("sbatch", "srun", "salloc")):
+        raise CannotRun(
+            f"bash does not take sbatch, srun and salloc from {folder}, so a test's own commands "
+            "would lack the run's options. Name an --atf-workdir that allows programs and has no "
+            "colon in its path, and unset any shell function of those names."
+        )

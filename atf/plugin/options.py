@@ -40,6 +40,7 @@ _MARKERS = (
     "atf_expect: runs exactly if --atf-expect is given",
     "atf_reads_only: submits no job, so it also runs with --atf-free-gpus",
     "atf_real_gpus: needs real GPUs, not a sandbox's stand-ins",
+    "slow: takes long; tests that were written for Slurm's own library use it",
     "smoke: the quick acceptance of any GPU site",
 )
 

@@ -1,4 +1,4 @@
-"""A module in the style of tests written for Slurm's own library, using every name of the API.
+"""A module in the style of tests written for Slurm's own library, using the names that came first.
 
 It runs here as it is, and test_attached_module.py runs it against an attached cluster.
 """
@@ -32,9 +32,13 @@ def setup():
     atf.make_bash_script(atf.module_tmp_path / "show.sh", SHOW)
 
 
-def test_working_directory_is_the_modules_own():
-    assert Path.cwd() == atf.module_tmp_path.resolve()
+def test_plain_names_and_the_modules_folder_show_the_same_files():
     assert os.access("show.sh", os.X_OK)
+    absolute = atf.module_tmp_path / "plain"
+    atf.run_command("echo text >plain")
+    assert absolute.read_text() == "text\n"
+    atf.make_bash_script(atf.module_tmp_path / "late.sh", "exit 3")
+    assert atf.run_command_exit("./late.sh") == 3
 
 
 def test_run_job():
