@@ -1,11 +1,14 @@
 """Jobs and steps: waits that cannot end well end at once, and a lost job proves nothing."""
 
+import threading
+
 import pytest
 
 from atf import BadInput, Cluster, CouldNotCheck, NodeShape, Sandbox, Shape, Wrong
-from atf.cluster.polling import happens
+from atf.cluster.needs import Needs
+from atf.cluster.polling import happens, ticks
+from atf.jobs.selection import choose_nodes
 from atf.rules.holds import judge
-from atf.slurm.records import NodeRecord
 from tests import harness
 
 
@@ -167,9 +170,22 @@ def test_unseen_suspended_job_is_not_taken_for_a_leak(tmp_path):
             assert cluster.srun(gres="gpu:1").devices == (1,)
 
 
-@pytest.mark.parametrize(
-    ("state", "takes_jobs"),
-    [("IDLE+POWERED_DOWN", True), ("MIXED+NOT_RESPONDING+POWERING_UP", True), ("IDLE*", False)],
-)
-def test_node_that_is_being_powered_up_is_in_no_trouble(state, takes_jobs):
-    assert (NodeRecord({"NodeName": "n1", "State": state}).trouble is None) == takes_jobs
+def test_job_waits_for_its_node_to_be_powered_up():
+    settings = {"SuspendTime": "900", "SuspendTimeout": "1", "ResumeTimeout": "90"}
+    scripts = {"SuspendProgram": "true", "ResumeProgram": "true"}
+    with Sandbox(Shape((NodeShape(1),), settings, scripts)) as sandbox, Cluster(sandbox) as cluster:
+
+        def reaches(state):
+            looks = (sandbox.look_at(["n1"], anew=True)["n1"] for _ in ticks(60, 0.3, 0.3))
+            return any(state in record.states for record in looks)
+
+        sandbox.slurm.run(["scontrol", "update", "node=n1", "state=power_down"])
+        assert reaches("POWERED_DOWN")
+        job = cluster.sbatch(gres="gpu:1", node=choose_nodes(sandbox, Needs())[0])
+        assert reaches("POWERING_UP")
+        boot = threading.Timer(3, sandbox.control.restart_node, ["n1", "-b"])
+        boot.start()
+        try:
+            assert job.devices == (0,)
+        finally:
+            boot.join()

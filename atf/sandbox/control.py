@@ -81,14 +81,14 @@ class Control:
         self._stop(["slurmctld"], prefix)
         self._start_controller(*flags)
 
-    def restart_node(self, name: str, *, prefix: Prefix | None = None) -> None:
+    def restart_node(self, name: str, *flags: str, prefix: Prefix | None = None) -> None:
         """Stops a node's slurmd and starts it again. Its jobs go on."""
         if name not in self._nodes:
             raise BadInput(f"the sandbox has no node {name!r}")
         before = queries.nodes(self.slurm, [name])[name].fields["SlurmdStartTime"]
         self._stop([name], prefix)
         time.sleep(1.02 - time.time() % 1)  # the controller shows start times in whole seconds
-        self._start_nodes([name])
+        self._start_nodes([name], *flags)
         self._wait_for_nodes([name], lambda node: node.fields["SlurmdStartTime"] != before)
 
     def restart_all(self, *, clean: bool = False) -> None:
