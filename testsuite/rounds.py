@@ -6,6 +6,7 @@ import time
 from collections import defaultdict, deque
 
 from atf import CouldNotCheck, NotApplicable, Wrong
+from atf.cluster import limits
 from atf.cluster.polling import Backoff, ticks
 from atf.errors import CannotRun
 from atf.jobs import neighbours
@@ -19,18 +20,22 @@ from .support import all_gpus
 _LULL, _LONGEST = 1.5, 10
 # Last in the queue, and short enough for backfill to fit it in before anybody else's turn.
 _HUMBLE = {"nice": 2_000_000_000, "time": 2}
+_SMALL = 256  # megabytes a CPU, which is the most that a job of atf asks for by itself
 
 
 def free_gpus(node, record):
     """How many GPUs a small job could have now."""
     cpus = node.cpus - record.number("CPUAlloc")
-    has_memory = not node.tracks_memory or record.number("AllocMem") < node.memory
-    if cpus < (node.cpus if node.is_given_whole else node.threads) or not has_memory:
+    memory = node.memory - record.number("AllocMem") if node.tracks_memory else node.memory
+    # Where preemption is on, a job that asked for more than is free would evict somebody.
+    needed = node.cpus // node.max_jobs
+    if cpus < needed or memory < needed * min(_SMALL, node.memory // node.cpus):
         return 0
     shared = [item for item in record.gres_used if item.name in SHARED and item.count]
     named = {gpu for item in shared for gpu in item.indices}
     named |= {gpu for item in shared for gpu, (used, _) in enumerate(item.shares) if used}
-    return max(0, len(node.gpus) - total(record.gres_used, "gpu") - (len(named) or len(shared)))
+    in_part = len(named) or total(shared, "shard") or len(shared)
+    return max(0, len(node.gpus) - total(record.gres_used, "gpu") - in_part)
 
 
 class Rounds:
@@ -100,8 +105,6 @@ class Rounds:
     def _submit(self):
         """Sends jobs for a while. False if it sent none."""
         begun, before = time.monotonic(), len(self._waiting)
-        site_options = self._provider.site.job_options
-        humble = {k: v for k, v in _HUMBLE.items() if self._is_humble and k not in site_options}
         while self._unsent and time.monotonic() - begun < _LONGEST:
             if self._unsent[0] is None:  # the site's limit of jobs was reached
                 if self._waiting or self._active:
@@ -111,12 +114,19 @@ class Rounds:
             node, request = self._unsent.popleft()
             with self.visiting(node):
                 try:
-                    self._waiting[node] = self._cluster.sbatch(node=node, **request, **humble)
+                    self._waiting[node] = self._cluster.sbatch(**request, **self._options(node))
                 except (CouldNotCheck, NotApplicable) as error:
                     if "SubmitJob" not in str(error) or not (self._waiting or self._active):
                         raise
                     self._unsent.extendleft([(node, request), None])
         return len(self._waiting) > before
+
+    def _options(self, node):
+        if not self._is_humble:
+            return {"node": node}
+        ours = {**_HUMBLE, "cpus": bool(limits.amount(node, "DefCpuPerGPU")) and 1}
+        site = self._provider.site.job_options
+        return {"node": node, **{name: value for name, value in ours.items() if name not in site}}
 
     def _begin(self, nodes, look):
         jobs = {node: self._waiting.pop(node) for node in nodes}
@@ -158,6 +168,8 @@ class Rounds:
                 has_room = free_gpus(node, record) >= max(1, total(job.request.per_node, "gpu"))
                 if (has_room or "COMPLETING" in record.states) and waited < self._backfill_seconds:
                     continue
+                if has_room and re.match("QOS|Assoc", row.reason):
+                    self.could_not_check(node, f"a limit holds the job back: {row.reason}")
             elif is_stuck or waited < max(provider.queue_patience.seconds, 60 * (not is_pending)):
                 continue
             else:

@@ -206,7 +206,7 @@ def test_every_node_keeps_a_job_to_its_card(cluster, wanted, rounds, cards):
         if not (grant := (yield from cards.ask(str(job), job.task, (gpu,), reach=True))):
             cards.require(node)
         faults = list(cards.reach_faults(grant))
-        if binds_to_sockets(node) and not (faults or grant.sight.failure):
+        if job.request.has("gres-flags") and not (faults or grant.sight.failure):
             faults += yield from cards.socket_faults(job.task, grant)
         for fault in faults:
             rounds.blame(node, [], fault)
@@ -217,7 +217,9 @@ def test_every_node_keeps_a_job_to_its_card(cluster, wanted, rounds, cards):
     for node in filter(wanted.get, nodes):
         with rounds.visiting(node):
             cards.require(node)
-            binding = binds_to_sockets(node) and "enforce-binding"
+            # Beside other jobs, the free GPU's socket may have no free CPU.
+            is_idle = wanted[node] == len(node.gpus)
+            binding = is_idle and binds_to_sockets(node) and "enforce-binding"
             requests[node] = {"gres": "gpu:1", "gres_flags": binding}
     rounds.visit(requests, look)
     rounds.conclude()

@@ -170,7 +170,8 @@ def look(task: Task, folder: Path, granted: int, *, reach: bool) -> Waiting[Sigh
     return Sight(
         [Seen(**card) for card in found.get("cards", ())],
         [Seen(**card) for card in found["reach"]] if "reach" in found else None,
-        found.get("failed"),
+        # Once its own cards have answered, a failure is that of some other card on the node.
+        None if "cards" in found else found.get("failed"),
         **found.get("host", {}),
     )
 

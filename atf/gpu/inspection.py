@@ -124,16 +124,12 @@ class Cards:
             return None
         grant = Grant(who, node, gpus, task.percentage, sight)
         self._record(grant)
-        troubles = "; ".join(promises.card_faults(grant))
-        is_shared = task.percentage or task.shards
-        if is_shared and _CROWDED.search(troubles) and self._cluster.roster.visitors([node.name]):
-            raise CouldNotCheck(f"{who} shares {node} with other people's jobs, and {troubles}")
-        group = self._demands(node)
-        if gpus and not troubles and not any(promises.mps_faults(grant)):
-            if group.min_driver and not sight.driver:
-                raise CouldNotCheck(f"{who} cannot tell the version of {node}'s driver")
-            if group.mps_enforced and task.percentage and not sight.has_computed:
-                raise CouldNotCheck(f"it takes python3 on {node} to see that MPS is enforced")
+        if troubles := "; ".join(promises.card_faults(grant)):
+            may_be_crowded = (task.percentage or task.shards) and _CROWDED.search(troubles)
+            if may_be_crowded and self._cluster.roster.visitors([node.name]):
+                raise CouldNotCheck(f"{who} shares {node} with other people's jobs, and {troubles}")
+        elif gpus and not any(promises.mps_faults(grant)):
+            self._note_gaps(grant, reach=reach)
         return grant
 
     def gpu_faults(self, grant: Grant) -> list[str]:
@@ -181,14 +177,23 @@ class Cards:
         expect = self._cluster.provider.site.expect
         return (expect and expect.group_of(node.name)) or _NO_DEMANDS
 
+    def _note_gaps(self, grant: Grant, *, reach: bool) -> None:
+        """What could not be seen must not pass for right."""
+        node, sight, group = grant.node, grant.sight, self._demands(grant.node)
+        if reach and sight.reach is None:
+            raise CouldNotCheck(f"the driver of {node} fails when it is asked about all its cards")
+        if group.min_driver and not sight.driver:
+            raise CouldNotCheck(f"{grant.who} cannot tell the version of {node}'s driver")
+        if not sight.has_computed:
+            _add(self._observed.remarks, "without python3, nvidia-smi only listed the cards")
+        if grant.percentage and not grant.is_measured:
+            gap = "no MPS percentage was measured on MIG slices or on nodes without python3"
+            if group.mps_enforced:
+                raise CouldNotCheck(f"{node} is expected to enforce MPS, but {gap}")
+            _add(self._observed.remarks, gap)
+
     def _record(self, grant: Grant) -> None:
         sight = grant.sight
-        if not sight.has_computed:
-            _add(
-                self._observed.remarks,
-                "on nodes without python3, nvidia-smi only listed the cards: none computed, "
-                "and no MPS percentage was measured",
-            )
         if len(sight.cards) > len(grant.gpus):
             return
         # CUDA's order of several cards need not be Slurm's.

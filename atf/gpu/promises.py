@@ -42,6 +42,12 @@ class Grant:
     def uuids(self) -> list[str]:
         return [card.uuid for card in self.sight.cards]
 
+    @property
+    def is_measured(self) -> bool:
+        """Whether it is known how many multiprocessors its cards have outside MPS."""
+        counted = {card.uuid for card in self.sight.reach or () if card.multiprocessors}
+        return set(self.uuids) <= counted
+
     def whole(self, card: Seen) -> Seen:
         """The card as it is outside MPS, whose daemon may cut down even a client of 100 percent."""
         return next((each for each in self.sight.reach or () if each.uuid == card.uuid), card)
@@ -50,9 +56,8 @@ class Grant:
 def card_faults(grant: Grant) -> Iterator[str]:
     """What is wrong with the granted cards themselves."""
     sight = grant.sight
-    sick = [card for card in sight.cards if card.fault]
-    yield from (f"{card} does not compute: {card.fault}" for card in sick)
-    if sight.failure and not sick:
+    yield from (f"{card} does not compute: {card.fault}" for card in sight.cards if card.fault)
+    if sight.failure:
         yield f"the node has NVIDIA device files, but {sight.failure}"
 
 
@@ -95,18 +100,18 @@ def mps_faults(grant: Grant) -> Iterator[str]:
     if grant.percentage is None or len(grant.sight.cards) != 1:
         return
     (card,) = grant.sight.cards
-    own, whole = card.multiprocessors, grant.whole(card).multiprocessors
-    can_use = f"it can use {own} of {whole} multiprocessors" if own else "it can use the whole card"
-    is_unlimited = own == whole and grant.percentage < 100 and card.is_mps_client is None
+    own = card.multiprocessors
+    whole = grant.whole(card).multiprocessors if grant.is_measured else None
+    can_use = f"it can use {own} of {whole} multiprocessors" if whole else "it has the whole card"
     is_off = own and whole and abs(own - whole * grant.percentage / 100) > PAIR
-    if card.is_mps_client is False or (is_off and is_unlimited):
+    if card.is_mps_client is False or (card.is_mps_client is None and is_off and own == whole):
         yield (
             f"{grant.who} is no MPS client: it reaches no daemon in {grant.sight.pipes}, so "
             f"nothing enforces its {grant.percentage} percent, and {can_use}. "
             "Slurm does not start nvidia-cuda-mps-control: the Prolog must, "
             "and jobs need the same CUDA_MPS_PIPE_DIRECTORY as the daemon."
         )
-    elif is_off and grant.whole(card) is not card:
+    elif is_off:
         yield (
             f"{grant.who} has {grant.percentage} percent of its GPU, but {can_use}. "
             "Start the MPS daemon without CUDA_MPS_ACTIVE_THREAD_PERCENTAGE, which is its ceiling."

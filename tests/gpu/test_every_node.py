@@ -31,11 +31,13 @@ def spy(cluster):
 """
 
 
-def start(site, folder, *options):
+def start(site, folder, *options, **wrappers):
     (folder / "spy.py").write_text(SPY)
     (folder / "seen.jsonl").write_text("")
     argv = [*harness.PYTEST, *harness.ATTACH, "-p", "spy", MODULE, *options]
-    return harness.start(argv, folder, site.environment)
+    return harness.start(
+        argv, folder, harness.write_wrappers(folder / "bin", wrappers, site.environment)
+    )
 
 
 def finish(process, folder):
@@ -46,8 +48,8 @@ def finish(process, folder):
     return status, output, seen
 
 
-def run(site, folder, *options):
-    return finish(start(site, folder, *options), folder)
+def run(site, folder, *options, **wrappers):
+    return finish(start(site, folder, *options, **wrappers), folder)
 
 
 def submit(site, *options):
@@ -133,6 +135,19 @@ def test_job_that_would_delay_a_waiting_user_is_withdrawn(site_in_use, tmp_path)
 
     assert (status, left) == (0, [waiting]), output
     assert (len(seen["right"]), seen["busy"]) == (4, ["n1:0", "n1:1", "n1:2", "n1:3"])
+
+
+def test_busy_node_and_a_limit_of_jobs_hide_nothing_about_the_others(site_in_use, tmp_path):
+    one_at_a_time = (
+        'if squeue -h -o%j | grep -q atf-; then echo "sbatch: error: AssocMaxSubmitJobLimit\n'
+        "sbatch: error: Batch job submission failed: Job violates accounting/QOS policy "
+        "(job submit limit, user's size and/or time limits)\" >&2; exit 1; fi"
+    )
+    options = ["--atf-every-node", "--atf-nodes=n[2-4]", "--atf-queue-wait=4"]
+    status, output, seen = run(site_in_use, tmp_path, *options, sbatch=one_at_a_time)
+
+    assert (status, seen["wrong"], seen["busy"], len(seen["right"])) == (1, [], [], 8), output
+    assert "n2: the job is pending with reason Resources" in output
 
 
 def test_node_that_is_known_to_be_out_fails_nothing(site_in_use, tmp_path):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from atf import Cluster, Sandbox, Shape, Wrong
+from atf import Cluster, CouldNotCheck, Sandbox, Shape, Wrong
 from atf.conf.expectations import Expectations, Group
 from atf.gpu.asking import PROBE
 from atf.gpu.inspection import Cards
@@ -92,6 +92,15 @@ def test_cards_that_were_not_granted_are_never_computed_on(rig):
 
     assert "the driver shows it 2" in check(rig.site, "gpu:1")[0]
     assert touched(rig) == []
+
+
+def test_fault_of_another_card_is_not_held_against_the_granted_one(rig):
+    with Cluster(rig.site) as cluster:
+        (granted,) = cluster.srun(gres="mps:50", node=cluster.nodes["n1"]).devices
+    rig.set(fallen_off=1 - granted)
+
+    with pytest.raises(CouldNotCheck, match="fails when it is asked about all its cards"):
+        check(rig.site, "mps:50")
 
 
 def test_mig_slices_differ_and_a_process_may_see_one_only(rig):

@@ -50,6 +50,8 @@ def cuInit(flags):
         os.kill(os.getpid(), 9)
     state.daemon = machine.daemon_of_client()
     state.cards = machine.visible(state.daemon)[: 1 if machine.setting("mig") else None]
+    if machine.setting("fallen_off") in state.cards:
+        return 999
     return 0 if state.cards else 100
 
 
