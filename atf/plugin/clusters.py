@@ -113,7 +113,10 @@ class Clusters:
         try:
             self._attached = self._cleanup.enter_context(provider)
         except AtfError as error:
-            raise CannotRun(str(error)) from None
+            # Whoever has named anything of the cluster wants that cluster.
+            any_will_do = self._choice == "auto" and self.site == Site(workdir=self.site.workdir)
+            hint = " (--atf-cluster=sandbox tests a private Slurm instead)" * any_will_do
+            raise CannotRun(f"{error}{hint}") from None
         return provider
 
     def _show_progress(self, text: str) -> None:

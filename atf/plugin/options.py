@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import pytest
+if TYPE_CHECKING:  # `atf test` reads the table too, and should not wait for pytest to load
+    import pytest
 
 # By name: what it takes, if anything, and its help. One that ends in "..." can be repeated.
 OPTIONS = {
@@ -81,6 +82,8 @@ def paths(config: pytest.Config, name: str) -> list[Path]:
     """A path in an ini file counts from that file, and a typed one from where it was typed."""
     here, typed = config.invocation_params.dir, config.getoption(f"atf_{name}")
     if typed == "" and name != "workdir":  # as from an unset variable
+        import pytest
+
         raise pytest.UsageError(
             f"{flag(name)} needs a {'file' if 'FILE' in OPTIONS[name] else 'folder'}"
         )

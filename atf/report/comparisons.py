@@ -55,15 +55,30 @@ def pytest_assertrepr_compare(
 
 
 def _differences(seen: object, expected: object, place: str) -> Iterator[str]:
-    """The parts that differ, of values that are built alike."""
+    """In words: the parts that differ, of values that are built alike, or else the whole."""
     if isinstance(seen, Mapping) and isinstance(expected, Mapping) and set(seen) == set(expected):
         for key in expected:
             yield from _differences(seen[key], expected[key], f"{place} {key}")
     elif isinstance(seen, list) and isinstance(expected, list) and len(seen) == len(expected):
         for index, pair in enumerate(zip(seen, expected, strict=True)):
             yield from _differences(*pair, f"{place} item {index + 1}")
-    elif place and seen != expected:
-        yield f"{place.strip()}: expected {expected!r} / seen {seen!r}"
+    elif seen != expected:
+        due, found = _in_words(expected), _in_words(seen)
+        if due == found:
+            due, found = repr(expected), repr(seen)
+        said = found if expected == [] and found else f"expected {due} / seen {found}"
+        yield f"{place.strip()}: {said}" if place else said
+
+
+def _in_words(value: object) -> str:
+    if isinstance(value, Mapping):
+        return ", ".join(f"{key} {_in_words(each)}" for key, each in value.items()) or "none"
+    if isinstance(value, list | tuple | set | frozenset):
+        are_numbers = all(isinstance(each, int) for each in value)
+        return ("," if are_numbers else "; ").join(map(_in_words, value)) or "none"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return "none" if value is None else str(value) or "nothing"
 
 
 def _show(value: object) -> str:

@@ -10,7 +10,7 @@ import pytest
 
 from atf.jobs.gate import GPU_VARIABLES
 from atf.plugin.trial import trial_of
-from atf.report import grid, model
+from atf.report import blame, grid, model
 from atf.report.comparisons import comparison_of
 from atf.report.naming import rerun_command
 from atf.rules.history import Hold
@@ -21,7 +21,7 @@ def gather(
     item: pytest.Item,
     error: BaseException | None,
     violations: Sequence[Violation],
-    marks: grid.Marks,
+    marks: blame.Marks,
     now: float,
 ) -> model.Evidence:
     evidence = model.Evidence(where=_where(item, error), rerun=rerun_command(item))
@@ -30,8 +30,9 @@ def gather(
         evidence.differences = comparison.differences
     evidence.rules_broken = list(dict.fromkeys(map(str, violations)))
     for (node, gpu), mark in sorted(marks.items()):
-        if mark is model.Mark.WRONG:
-            evidence.wrong_gpus.setdefault(node, []).append(gpu)
+        if mark in (model.Mark.WRONG, model.Mark.IN_DOUBT):
+            gpus = evidence.wrong_gpus if mark is model.Mark.WRONG else evidence.gpus_in_doubt
+            gpus.setdefault(node, []).append(gpu)
     trial = trial_of(item)
     evidence.commands += trial.commands
     if cluster := trial.cluster:

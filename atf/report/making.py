@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import datetime
 import os
+import pwd
 import shlex
+import socket
 
 import pytest
 
@@ -15,14 +17,16 @@ from atf.cluster.kind import Kind
 from atf.doctor.plugin import findings_of
 from atf.errors import AtfError
 from atf.plugin.clusters import clusters_of
+from atf.plugin.options import setting
 from atf.plugin.run import run_of
-from atf.report import stored
-from atf.report.model import Defect, Finding, Outcome, Report
+from atf.report import blame, stored, words
+from atf.report.model import Defect, Finding, Mark, Outcome, Report, Verdict
 from atf.report.naming import typed_options
 from atf.report.results import Results
 from atf.report.text import Censor
 from atf.sandbox import programs
 
+_NO_CARD = "no card was asked"
 _SELECTORS = {"-m": "markexpr", "-k": "keyword"}
 
 
@@ -36,9 +40,14 @@ def unfinished(config: pytest.Config, started: datetime.datetime) -> Report:
         version = "not installed"
     selectors = ((flag, config.getoption(name)) for flag, name in _SELECTORS.items())
     options = [*(shlex.join(pair) for pair in selectors if pair[1]), *typed_options(config)]
-    problems = ["it has not finished: it is still going, could not start, or was killed"]
+    problems = ["it has not finished: it is still going, ran no test, or was killed"]
     began = started.isoformat(timespec="seconds")
-    return _censored(Report(version, began, options=options, problems=problems))
+    report = Report(version, began, options=options, problems=problems)
+    report.user, report.host = str(os.getuid()), socket.gethostname()
+    with contextlib.suppress(KeyError):  # a container may not know its user
+        report.user = pwd.getpwuid(os.getuid()).pw_name
+    report.note = setting(config, "note") or None
+    return _censored(report)
 
 
 def finished(session: pytest.Session, results: Results, started: datetime.datetime) -> Report:
@@ -49,8 +58,15 @@ def finished(session: pytest.Session, results: Results, started: datetime.dateti
     report.problems = results.problems(session)
     report.kind, report.left_out = clusters_of(config).kind, clusters_of(config).left_out
     report.slurm_version = _slurm_version(report)
-    met = map(defects.find, sorted({check.defect for check in report.checks if check.defect}))
-    report.defects = [Defect(each.id, each.description, each.way_out) for each in met]
+    if report.site:
+        blame.settle(report.checks, words.marked(report.site, Mark.WRONG))
+    report.warnings, report.remarks = results.warnings, results.remarks
+    report.remarks += _why_no_card(report)
+    ids = {each for check in report.checks for each in (check.defect, *check.other_defects) if each}
+    report.defects = [
+        Defect(each.id, each.description, each.way_out, each.id not in results.unaccepted_defects)
+        for each in map(defects.find, sorted(ids))
+    ]
     # Whoever pressed Ctrl-C wants no further questions put to the controller.
     has_failures = report.having(Outcome.WRONG) or report.having(Outcome.COULD_NOT_CHECK)
     if has_failures or run_of(config).interruption is None:
@@ -67,6 +83,16 @@ def finished(session: pytest.Session, results: Results, started: datetime.dateti
             for each in findings_of(config)
         ]
     return _censored(report)
+
+
+def _why_no_card(report: Report) -> list[str]:
+    """The remark for a run in which no check has spoken of the cards."""
+    has_cards = any(node.cards for shape in report.shapes for node in shape.nodes)
+    if has_cards or not report.shapes or any(_NO_CARD in each for each in report.remarks):
+        return []
+    if report.verdict is not Verdict.PASSED:  # a card may have been asked, and not have answered
+        return []
+    return [f"{_NO_CARD}: none of the checks that ran asks one"]
 
 
 def _slurm_version(report: Report) -> str | None:

@@ -6,8 +6,14 @@ import enum
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from atf.cluster.kind import Kind
+
+COULD_NOT_CHECK_STATUS = 3
+"""The exit status that tells it from wrong, on request. Nagios calls it unknown."""
+SINCE_2: Any = {"since": 2}
+"""On a field: the format that added it. An older file gets the default."""
 
 
 class Outcome(str, enum.Enum):
@@ -27,11 +33,33 @@ class Verdict(str, enum.Enum):
 
 
 class Mark(str, enum.Enum):
-    """What the run found out about one GPU."""
+    """What the run found out about one GPU. Of several, the one that is last here decides."""
 
-    RIGHT = "right"
-    WRONG = "wrong"
     NOT_CHECKED = "not checked"
+    BUSY = "busy"
+    RIGHT = "right"
+    IN_DOUBT = "in doubt"
+    """A check that was wrong used it, and nothing shows that the fault is its own."""
+    WRONG = "wrong"
+
+
+class Blame(str, enum.Enum):
+    """Whose fault a wrong check is."""
+
+    UNKNOWN = "unknown"
+    NODE = "node"
+    CLUSTER = "cluster"
+    SLURM = "slurm"
+
+
+@dataclass
+class Card:
+    gpu: int | None
+    """Slurm's index, where that can be told."""
+    uuid: str
+    model: str
+    megabytes: int
+    driver: str
 
 
 @dataclass
@@ -40,6 +68,8 @@ class Gpu:
     type: str | None
     shares: int
     mark: Mark = Mark.NOT_CHECKED
+    jobs: list[str] = field(default_factory=list, metadata=SINCE_2)
+    """The ids of the jobs that the mark rests on."""
 
 
 @dataclass
@@ -52,6 +82,10 @@ class Node:
     gpus: list[Gpu]
     unusable: str | None = None
     """Slurm's state and reason, if the node was seen to take no jobs."""
+    acknowledged: str | None = field(default=None, metadata=SINCE_2)
+    """The site's reason, if its site.toml says that the node is out."""
+    slurm_version: str | None = field(default=None, metadata=SINCE_2)
+    cards: list[Card] = field(default_factory=list, metadata=SINCE_2)
 
 
 @dataclass
@@ -97,6 +131,8 @@ class Evidence:
     holds: list[Hold] = field(default_factory=list)
     variables: list[str] = field(default_factory=list)
     job_records: list[str] = field(default_factory=list)
+    gpus_in_doubt: dict[str, list[int]] = field(default_factory=dict, metadata=SINCE_2)
+    blame: Blame = field(default=Blame.UNKNOWN, metadata=SINCE_2)
 
 
 @dataclass
@@ -109,10 +145,16 @@ class Check:
     defect: str | None = None
     shape: str | None = None
     evidence: Evidence | None = None
+    other_defects: list[str] = field(default_factory=list, metadata=SINCE_2)
+    jobs: list[str] = field(default_factory=list, metadata=SINCE_2)
 
     @property
     def module(self) -> str:
         return self.id.partition("::")[0]
+
+    @property
+    def visits_every_node(self) -> bool:
+        return self.module == "testsuite/test_every_node.py"
 
     @property
     def name(self) -> str:
@@ -124,6 +166,19 @@ class Defect:
     id: str
     description: str
     way_out: str
+    is_accepted: bool | None = field(default=None, metadata=SINCE_2)
+    """Whether it failed no check."""
+
+
+@dataclass
+class Past:
+    """What this run and earlier ones know of one GPU. The next run carries it on."""
+
+    node: str
+    gpu: int
+    first_listed: str
+    last_right: str | None
+    card: Card | None
 
 
 @dataclass
@@ -157,6 +212,14 @@ class Report:
     findings: list[Finding] = field(default_factory=list)
     shapes: list[Shape] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
+    user: str | None = field(default=None, metadata=SINCE_2)
+    host: str | None = field(default=None, metadata=SINCE_2)
+    note: str | None = field(default=None, metadata=SINCE_2)
+    warnings: list[str] = field(default_factory=list, metadata=SINCE_2)
+    """Risks that fail nothing."""
+    remarks: list[str] = field(default_factory=list, metadata=SINCE_2)
+    """What the verdict must say of itself, such as what was not looked at."""
+    past: list[Past] = field(default_factory=list, metadata=SINCE_2)
 
     @property
     def verdict(self) -> Verdict:
@@ -171,6 +234,10 @@ class Report:
     def site(self) -> Shape | None:
         """The one cluster that stands for somebody's, if the run had such."""
         return self.shapes[0] if len(self.shapes) == 1 and self.kind is not Kind.SANDBOX else None
+
+    @property
+    def visited_every_node(self) -> bool:
+        return any(check.visits_every_node for check in self.checks)
 
     def having(self, outcome: Outcome) -> list[Check]:
         return [check for check in self.checks if check.outcome is outcome]

@@ -9,7 +9,7 @@ from pathlib import Path
 import jinja2
 
 from atf.report import words
-from atf.report.model import Check, Evidence, Finding, Hold, Mark, Outcome, Report, Shape, tally
+from atf.report.model import Card, Evidence, Gpu, Hold, Mark, Node, Outcome, Report, Shape, tally
 from atf.report.text import one_line
 from atf.slurm import hostlist
 
@@ -23,7 +23,8 @@ def render(report: Report) -> str:
     blame = {
         (check.shape, node, gpu): anchors[check.id]
         for check in reversed(failures)
-        for node, gpus in (check.evidence or Evidence()).wrong_gpus.items()
+        for evidence in [check.evidence or Evidence()]
+        for node, gpus in [*evidence.gpus_in_doubt.items(), *evidence.wrong_gpus.items()]
         for gpu in gpus
     }
     shapes = sorted(report.shapes, key=_is_sound)
@@ -58,14 +59,21 @@ def _template() -> jinja2.Template:
         Mark=Mark,
         lanes=_lanes,
         edges=_edges,
-        bearing_on=_bearing_on,
         is_sound=_is_sound,
+        gpus_and_cards=_gpus_and_cards,
     )
     return environment.get_template("page.html")
 
 
 def _is_sound(shape: Shape) -> bool:
-    return not any(words.marked(shape, Mark.WRONG).values())
+    marks = {gpu.mark for node in shape.nodes for gpu in node.gpus}
+    return not marks & {Mark.WRONG, Mark.IN_DOUBT}
+
+
+def _gpus_and_cards(node: Node) -> list[tuple[Gpu | None, Card | None]]:
+    by_index = {card.gpu: card for card in node.cards}
+    rows: list[tuple[Gpu | None, Card | None]] = [(g, by_index.get(g.index)) for g in node.gpus]
+    return rows + [(None, card) for card in node.cards if all(card is not c for _, c in rows)]
 
 
 def _lanes(evidence: Evidence) -> dict[tuple[str, int], list[Hold]]:
@@ -91,8 +99,3 @@ def _edges(
     moments = sorted({moment for hold in holds for moment in (hold.start, hold.end)})
     left = {at: round(100 * rank / max(1, len(moments) - 1), 2) for rank, at in enumerate(moments)}
     return left, {at: round(100 - percent, 2) for at, percent in left.items()}
-
-
-def _bearing_on(check: Check, findings: Sequence[Finding]) -> list[Finding]:
-    nodes = set(check.evidence.nodes if check.evidence else ())
-    return [each for each in findings if not (nodes and each.nodes) or nodes & set(each.nodes)]

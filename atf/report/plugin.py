@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import datetime
+import os
 from collections.abc import Generator
 
 import pytest
 
 from atf.errors import BadInput
-from atf.plugin.options import path
+from atf.plugin.options import path, paths, setting
 from atf.plugin.run import is_worker, run_of
-from atf.report import stored, terminal, words
+from atf.report import past, stored, terminal, words
 from atf.report.making import finished, unfinished
-from atf.report.model import Report, Verdict
+from atf.report.model import COULD_NOT_CHECK_STATUS, Report, Verdict
 from atf.report.recording import plan_of
 from atf.report.results import Results
 from atf.report.text import one_line
@@ -25,27 +26,43 @@ class _Verdict:
     def __init__(self, config: pytest.Config) -> None:
         self._started = datetime.datetime.now(datetime.timezone.utc)
         self._folder = path(config, "report")
+        self._metrics = path(config, "metrics")
+        self._earlier = past.Earlier()
         self._report: Report | None = None
         self._whereabouts: str | None = None
-        if self._folder:
+        try:
+            self._earlier.read(paths(config, "earlier"))
+        finally:
             # However this run ends, an earlier one's report must not be taken for its own.
-            self._write(unfinished(config, self._started))
+            report = unfinished(config, self._started)
+            report.past = self._earlier.carried_on(report)
+            self._write(report)
+        self._max_age = past.parse_age(text) if (text := setting(config, "max_age")) else None
+        if self._metrics and not os.access(self._metrics.parent, os.W_OK):
+            raise BadInput(f"--atf-metrics: cannot write in {self._metrics.parent}")
 
     # After the clusters are closed, and before the terminal's summary.
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
         yield
-        results = Results(run_of(session.config), plan_of(session))
-        if not (results.checks or self._folder):
+        config = session.config
+        results = Results(run_of(config), plan_of(session))
+        if not (results.checks or self._folder or self._metrics or config.getoption("atf_command")):
             return
         self._report = report = finished(session, results, self._started)
-        try:
-            self._write(report)
-        except BadInput as error:
-            self._whereabouts = None
-            report.problems.append(str(error))
-        if report.verdict is not Verdict.PASSED:
-            session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+        report.past = self._earlier.carried_on(report)
+        report.remarks += self._earlier.remarks
+        report.problems += past.overdue(report, self._max_age) if self._max_age else []
+        for write in (self._write_metrics, self._write):
+            try:
+                write(report)
+            except BadInput as error:
+                report.problems.append(str(error))
+        if report.verdict is Verdict.PASSED:
+            return
+        if setting(config, "detailed_status"):
+            session.exitstatus = 1 if report.verdict is Verdict.FAILED else COULD_NOT_CHECK_STATUS
+        session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(
@@ -55,14 +72,23 @@ class _Verdict:
         if not (report := self._report):
             return
         terminalreporter.section(one_line(f"atf verdict: {words.cluster(report)}", 200))
-        for line, colour in terminal.details(report):
+        config = terminalreporter.config
+        is_brief = config.getoption("atf_command") and config.getoption("tbstyle") == "no"
+        for line, colour in terminal.details(report, is_brief=is_brief):
             terminalreporter.write_line(line, **({colour: True} if colour else {}))
         if self._whereabouts:
             terminalreporter.write_line(f"Report: {self._whereabouts}")
         line, colour = terminal.conclusion(report)
         terminalreporter.write_line(line, bold=True, **{colour: True})
 
+    def _write_metrics(self, report: Report) -> None:
+        if self._metrics:
+            from atf.report import metrics
+
+            metrics.write(report, self._metrics)
+
     def _write(self, report: Report) -> None:
+        self._whereabouts = None
         if self._folder:
             from atf.report import folder
 
@@ -81,4 +107,4 @@ def pytest_configure(config: pytest.Config) -> None:
         elif folder and (folder / stored.FILE_NAME).exists():
             _Verdict(config)  # which marks the report there as not this run's
     except BadInput as error:
-        raise pytest.UsageError(f"--atf-report: {error}") from None
+        raise pytest.UsageError(str(error)) from None

@@ -17,12 +17,15 @@ from atf.defects import KnownDefect
 from atf.errors import AtfError, CannotRun, CouldNotCheck, NotApplicable
 from atf.plugin.collect import is_check
 from atf.plugin.options import setting
+from atf.plugin.outcome import unaccepted
 from atf.plugin.run import is_worker
 from atf.plugin.trial import trial_of
-from atf.report import evidence, grid, stored
-from atf.report.model import Check, Evidence, Outcome
+from atf.report import blame, evidence, grid, stored
+from atf.report.model import Card, Check, Evidence, Gpu, Outcome
 from atf.report.naming import check_of
+from atf.report.results import Seen
 from atf.report.text import Censor, plain
+from atf.rules.history import History
 from atf.slurm import queries
 
 _LONGEST_MESSAGE = 50_000
@@ -65,25 +68,27 @@ def pytest_runtest_makereport(
 
     check = check_of(item)
     if isinstance(error, KnownDefect):
-        check.defect = error.defect.id
+        failing = vars(report)["atf_unaccepted"] = [each.id for each in unaccepted(item, error)]
+        met = dict.fromkeys([*failing, *(each.id for each in error.defects)])
+        check.defect, *check.other_defects = met
     check.outcome, check.message = _outcome(report, error), _message(report, error)
     check.seconds = round(report.duration, 3)
     if check.outcome is Outcome.COULD_NOT_CHECK and isinstance(error, AtfError):
         report.longrepr = f"Could not check: {plain(str(error))}"
 
-    cluster = trial.cluster
-    holds = cluster.history.holds if cluster and call.when != "teardown" else []
-    violations = trial.violations if report.failed and holds else []
-    marks = grid.marks_of(
-        cluster.history.observed.is_right if cluster else {}, check.outcome, holds, violations
-    )
+    history = trial.cluster.history if trial.cluster and call.when != "teardown" else History()
+    check.jobs = list(dict.fromkeys((hold.job or hold).holder for hold in history.holds))
+    every_node = item.get_closest_marker("atf_every_node") is not None
+    marks, whose = blame.marks_of(check, history, trial.violations, every_node=every_node)
     if report.failed:
+        violations = trial.violations if history.holds else []
         check.evidence = evidence.gather(item, error, violations, marks, now)
+        check.evidence.blame = whose
         _add_sections(report, check, check.evidence)
     censor = Censor(os.environ)
     if call.when != "teardown" and (provider := trial.provider):
         check.shape = grid.shape_id(provider)
-        vars(report)["atf_marks"] = [[*place, mark.value] for place, mark in marks.items()]
+        vars(report)["atf_seen"] = stored.to_data(_seen(history, marks, provider), censor)
         if not isinstance(error, CannotRun):
             with contextlib.suppress(AtfError):
                 _describe_cluster(item, provider, report, censor)
@@ -95,6 +100,22 @@ def pytest_report_teststatus(report: pytest.TestReport) -> tuple[str, str, str] 
     if outcome_of(report) is Outcome.COULD_NOT_CHECK:
         return ("failed" if report.when == "call" else "error"), "?", "COULD NOT CHECK"
     return None
+
+
+def _seen(history: History, marks: blame.Marks, provider: Provider) -> Seen:
+    observed = history.observed
+    seen = Seen(observed.warnings, [*provider.inventory.remarks, *observed.remarks])
+    jobs: dict[tuple[str, int], dict[str, None]] = {}
+    for hold in history.holds:
+        for gpu in hold.allocation.devices:
+            jobs.setdefault((hold.node.name, gpu), {})[(hold.job or hold).holder] = None
+    for (node, index), mark in marks.items():
+        behind = list(jobs.get((node, index), ()))
+        seen.gpus.setdefault(node, []).append(Gpu(index, None, 0, mark, behind))
+    for each in observed.cards:
+        card = Card(each.gpu, each.uuid, each.model, each.megabytes, each.driver)
+        seen.cards.setdefault(each.node, []).append(card)
+    return seen
 
 
 def _outcome(report: pytest.TestReport, error: BaseException | None) -> Outcome:

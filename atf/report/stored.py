@@ -1,7 +1,7 @@
 """A report as JSON. Every later release must open every earlier format.
 
-Any change to the fields of `model` raises FORMAT_VERSION, and `load` then converts the older files.
-tests/report/samples has a file of each version.
+Any change to the fields of `model` raises FORMAT_VERSION. A new field names the format that added
+it, and has a default for older files. tests/report/samples has a file of each version.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from atf.report.model import Report
 from atf.report.text import one_line, plain
 
 FORMAT = "slurm-atf report"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE_NAME = "report.json"
 
 _T = TypeVar("_T")
@@ -53,7 +53,7 @@ def load(path: Path) -> Report:
             )
         if version < 1:
             raise _Damage(f"there is no format version {version}")
-        report = from_data(Report, data)
+        report: Report = _read(Report, data, "report", version)
         if len({check.id for check in report.checks}) < len(report.checks):
             raise _Damage("it lists a check twice")
         if data.get("verdict") != report.verdict.value:
@@ -88,20 +88,26 @@ class _Damage(Exception):
     pass
 
 
-def _read(kind: Any, data: object, place: str) -> Any:
+def _read(kind: Any, data: object, place: str, version: int = FORMAT_VERSION) -> Any:
     origin, parts = get_origin(kind), get_args(kind)
     if origin is types.UnionType:
-        return None if data is None else _read(parts[0], data, place)
+        return None if data is None else _read(parts[0], data, place, version)
     if origin is list and isinstance(data, list):
-        return [_read(parts[0], each, f"{place}[{at}]") for at, each in enumerate(data)]
+        return [_read(parts[0], each, f"{place}[{at}]", version) for at, each in enumerate(data)]
     if origin is dict and isinstance(data, dict):
-        return {plain(key): _read(parts[1], each, place) for key, each in data.items()}
+        return {plain(key): _read(parts[1], each, place, version) for key, each in data.items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(data, dict):
-        hints = _hints(kind)
+        known = (
+            each for each in dataclasses.fields(kind) if each.metadata.get("since", 1) <= version
+        )
+        hints = {each.name: _hints(kind)[each.name] for each in known}
         if missing := [name for name in hints if name not in data]:
             raise _Damage(f"{place} has no {missing[0]}")
         return kind(
-            **{name: _read(of, data[name], f"{place}.{name}") for name, of in hints.items()}
+            **{
+                name: _read(of, data[name], f"{place}.{name}", version)
+                for name, of in hints.items()
+            }
         )
     if isinstance(kind, enum.EnumMeta) and isinstance(data, str):
         try:

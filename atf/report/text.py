@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Mapping
 
@@ -14,9 +15,14 @@ _UNSAFE = re.compile(
 _SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|JWT|API_?KEY|[_-]KEY(?![A-Z])", re.I)
 _RELATED_NAME = re.compile(r"(SLURMD?|CUDA|ROCR|ZE|GPU)_")
 _SETTING = re.compile(r"(?<![\w-])([\w-]{1,80})(=|': ')((?:(?!\\n)[^\s'\"])+)")
+_QUOTED_SETTING = re.compile(r"""(?<![\w-])([\w-]{1,80})(=|['"]: )(['"])(?:\\.|(?!\3)[^\\])*\3""")
+_PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(-----END [A-Z ]*-----|\Z)", re.S)
+# What Python, JSON, pprint and pytest put between the words and the lines of a value.
+_GAP = r"""(?:\\{1,4}[nrt]|[\s'"]|(?<=\s)[E+-](?= ))+"""
 _WEB_TOKEN = re.compile(r"eyJ[\w-]{5,2000}\.[\w-]{5,}\.[\w-]*")
 _CUT_WORD = re.compile(r"(?<=\.\.\.)[\w+/-]{6,}|(?<![\w+/-])[\w+/-]{6,}(?=\.\.\.)")
 _SHORTEST_SECRET = 8
+_SHORTEST_LINE = 6
 
 
 def plain(text: str) -> str:
@@ -36,35 +42,47 @@ class Censor:
         self._secrets = [
             value
             for name, value in sorted(environ.items(), key=lambda item: -len(item[1]))
-            if _SECRET_NAME.search(name) and len(value) >= _SHORTEST_SECRET
+            if _SECRET_NAME.search(name) and len(value.strip()) >= _SHORTEST_SECRET
         ]
-        # As `env` prints them, and as Python does.
+        # A message may quote just one line of several.
+        lines = (line.strip() for secret in self._secrets for line in secret.splitlines())
+        parts = [*self._secrets, *(line for line in lines if len(line) >= _SHORTEST_LINE)]
+        self._secret = re.compile("|".join(map(_spellings, dict.fromkeys(parts))) or "(?!)")
         self._unrelated = {
-            f"{name}{sign}{value}": f"{name}{sign}{HIDDEN}"
+            name: value
             for name, value in environ.items()
-            for sign in ("=", "': '")
-            if value and not _RELATED_NAME.match(name)
+            if value.strip() and not _RELATED_NAME.match(name)
         }
 
     def without_secrets(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, HIDDEN).replace(repr(secret)[1:-1], HIDDEN)
-        return text
+        return self._secret.sub(HIDDEN, text)
 
     def __call__(self, text: str) -> str:
-        text = self.without_secrets(text)
-        if "=" in text or "': '" in text:
-            for setting, hidden in self._unrelated.items():
-                if setting in text:
-                    whole = rf"(?:(?<!\w)|(?<=\\n)){re.escape(setting)}(?!\w)"
-                    text = hidden.join(re.split(whole, text))
-            text = _SETTING.sub(_hide_if_secret, text)
+        text = _PRIVATE_KEY.sub(HIDDEN, self.without_secrets(text))
+        if "=" in text or ": " in text:
+            for name, value in self._unrelated.items():
+                if name in text:  # as `env` prints them, and as Python and JSON do
+                    start = rf"""(?:(?<!\w)|(?<=\\n))({re.escape(name)}(?:=|['"]: ['"]))"""
+                    whole = rf"{start}(?:{_GAP})?{_spellings(value)}(?!\w)"
+                    text = re.sub(whole, rf"\1{HIDDEN}", text)
+            text = _SETTING.sub(_hide_if_secret, _QUOTED_SETTING.sub(_hide_quoted_secret, text))
         if "..." in text:  # pytest shortens long values, and leaves their two ends
             text = _CUT_WORD.sub(self._hide_if_part_of_secret, text)
         return plain(_WEB_TOKEN.sub(HIDDEN, text))
 
     def _hide_if_part_of_secret(self, word: re.Match[str]) -> str:
         return HIDDEN if any(word[0] in secret for secret in self._secrets) else word[0]
+
+
+def _spellings(value: str) -> str:
+    """A pattern for a value, however it was quoted, indented or wrapped."""
+    forms = ({word, repr(word)[1:-1], json.dumps(word)[1:-1]} for word in value.split())
+    return _GAP.join(f"(?:{'|'.join(map(re.escape, each))})" for each in forms)
+
+
+def _hide_quoted_secret(setting: re.Match[str]) -> str:
+    name, sign, quote = setting.groups()
+    return f"{name}{sign}{quote}{HIDDEN}{quote}" if _SECRET_NAME.search(name) else setting[0]
 
 
 def _hide_if_secret(setting: re.Match[str]) -> str:
