@@ -2,8 +2,9 @@
 
 import pytest
 
-from atf import Sandbox
+from atf import Sandbox, Shape
 from atf.cluster.attached import is_configured
+from atf.defects import DEFECTS
 from atf.sandbox import programs
 from tests import harness
 from tests.harness import ATTACH, PYTEST
@@ -74,10 +75,86 @@ def test_run_that_checks_nothing_fails_and_says_why(tmp_path):
     assert "no node with 3 GPUs in partition main" in output
 
 
-def test_project_that_does_not_use_atf_is_left_alone(tmp_path):
-    source = "import pytest\ndef test_it():\n    pytest.skip()\n"
+OTHER_PROJECT = """
+import sys, pytest
 
-    assert run(tmp_path, source, env=harness.environment(SLURM_CONF="/no/such"))[0] == 0
+class Lazy:
+    def __getattribute__(self, name):
+        if name == "__class__" and sys._getframe(1).f_globals["__name__"] == "inspect":
+            caller = sys._getframe(2).f_globals["__name__"]
+            assert not caller.startswith("atf"), "woken"
+        return object.__getattribute__(self, name)
+
+settings = Lazy()
+
+def test_it(request):
+    assert request.fixturenames == ["request"]
+    loaded = {name for name in sys.modules if name.startswith("atf.")}
+    assert loaded == {f"atf.plugin{name}" for name in ("", ".options", ".run", ".fixtures")}
+
+def test_skip():
+    pytest.skip()
+"""
+
+
+def test_project_that_does_not_use_atf_is_left_alone(tmp_path):
+    env = harness.environment(SLURM_CONF="/no/such")
+
+    status, output = run(tmp_path, OTHER_PROJECT, "-pno:hypothesispytest", env=env)
+
+    assert (status, "atf cluster" in output, "atf verdict" in output) == (0, False, False), output
+
+
+def test_function_api_is_found_in_code_alone_and_works_through_a_helper(tmp_path):
+    (tmp_path / "helper.py").write_text(
+        "def path():\n    import atf\n    return atf.module_tmp_path"
+    )
+    (tmp_path / "test_says.py").write_text("import atf\ndef test_it(): 'atf.run_command'")
+    (tmp_path / "test_uses.py").write_text("import atf as lib\ndef test_it(): lib.run_command")
+    source = "import helper\ndef test_it(): assert helper.path().is_dir()"
+
+    _, listing = run(tmp_path, source, "--collect-only", "-q", "-m", "atf")
+    status, output = run(tmp_path, source, "test_it.py") if not is_configured() else (0, "")
+
+    assert [line for line in listing.splitlines() if "::" in line] == ["test_uses.py::test_it"]
+    assert status == 0, output
+
+
+LOSES_MPS = """
+from atf import Shape, needs
+
+def test_plain(cluster): pass
+
+@needs(mps=True, shape=Shape(settings={"GresTypes": "gpu"}))
+def test_it(cluster, node): pass
+"""
+
+
+def test_sandbox_that_lacks_what_it_was_built_with_does_not_skip(tmp_path):
+    status, output = run(tmp_path, LOSES_MPS, "--atf-cluster=sandbox")
+
+    assert (status, "built with Gres=gpu:2,mps:200, and lacks it" in output) == (1, True), output
+
+
+NEVER_STARTS = """
+import atf, pytest
+
+def fail(sandbox):
+    print("a start")
+    raise atf.CouldNotCheck("munged ended")
+
+atf.Sandbox.__enter__ = fail
+
+@pytest.mark.parametrize("gpus", [pytest.param(n, marks=atf.needs(gpus=n)) for n in (3, 4, 5)])
+def test_it(cluster, gpus): pass
+"""
+
+
+def test_sandbox_that_cannot_start_says_so_once(tmp_path):
+    status, output = run(tmp_path, NEVER_STARTS, "--atf-cluster=sandbox")
+
+    assert (status, "1 x the sandbox does not start: munged ended" in output) == (1, True), output
+    assert "1 could not check, 2 not run" in output
 
 
 JUDGED = """
@@ -126,16 +203,74 @@ def test_known_defect_is_a_strict_expected_failure_in_a_sandbox(tmp_path):
     assert outcomes(output) == ["XFAIL", "FAILED" if is_listed else "PASSED", "FAILED"]
 
 
-def test_known_defect_fails_on_an_attached_cluster_unless_accepted(tmp_path):
-    accept = "--atf-accept-defect=share-exceeds-gpu"
-    none = "--atf-accept-defect=none"
-    with Sandbox() as sandbox:
-        _, plain = run(tmp_path, DEFECT, *ATTACH, "-v", none, env=sandbox.environment)
-        _, accepted = run(tmp_path, DEFECT, *ATTACH, "-v", accept, env=sandbox.environment)
+SEEN = """
+import pytest
+from atf import Wrong, defects
 
-    assert outcomes(plain) == ["FAILED", "PASSED", "FAILED"]
-    assert accept in plain
-    assert outcomes(accepted) == ["XFAIL", "PASSED", "FAILED"]
+harmless = next(each for each in defects.DEFECTS.values() if not each.harm)
+
+def test_harmless(cluster):
+    raise defects.KnownDefect(harmless)
+
+def test_harmful(cluster):
+    raise defects.KnownDefect(harmless, defects.find("share-of-gpu-held-whole"))
+
+def test_another_rule_is_broken(cluster, node):
+    cluster.srun(gres="mps:50", node=node).started()
+    raise defects.KnownDefect(harmless)
+
+def test_devices_leak(cluster, monkeypatch):
+    def leak():
+        raise Wrong("devices did not come back")
+    monkeypatch.setattr(cluster.roster, "finish", leak)
+    raise defects.KnownDefect(harmless)
+"""
+
+
+def test_attached_only_a_harmful_defect_fails_and_none_hides_another_fault(tmp_path):
+    fault = {"TaskProlog": "echo export CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=51"}
+    expected = {
+        "": ["XFAIL", "FAILED"],
+        "none": ["FAILED", "FAILED"],
+        "share-of-gpu-held-whole": ["XFAIL", "XFAIL"],
+        "all": ["XFAIL", "XFAIL", "FAILED", "FAILED"],
+    }
+    with Sandbox(Shape(scripts=fault)) as sandbox:
+        for accepted, due in expected.items():
+            options = [f"--atf-accept-defect={accepted}", "-k", "" if due[2:] else "test_harm"]
+            _, output = run(tmp_path, SEEN, *ATTACH, "-v", *options, env=sandbox.environment)
+            assert outcomes(output) == due, output
+
+    harmless = next(each for each in DEFECTS.values() if not each.harm)
+    assert f"  {harmless.id}: {' '.join(harmless.way_out.split())}" in output
+    assert "devices did not come back (test_devices_leak)" in output
+
+
+HOLDS_JOBS = """
+import pathlib, time, pytest
+
+@pytest.mark.parametrize("number", range(4))
+def test_it(cluster, node, number):
+    cluster.sbatch(gres="gpu:1", node=node).started()
+    cluster.sbatch(hold=True).id
+    pathlib.Path(__file__).with_name("ready").touch()
+    time.sleep(100)
+"""
+
+
+def test_sigterm_of_a_parallel_run_leaves_no_job(tmp_path):
+    (tmp_path / "test_it.py").write_text(HOLDS_JOBS)
+    with Sandbox() as site:
+        owner = harness.start([*PYTEST, "-n2"], tmp_path, site.environment)
+        harness.wait_for((tmp_path / "ready").exists, owner)
+
+        owner.terminate()
+        owner.wait(100)
+
+        states = site.slurm.query("squeue", "-h", "-t", "pending,running", "-o", "%T")
+        status, output = harness.finish(owner)
+    assert (status, states, "it was interrupted" in output) == (2, "", True), output
+    assert not (tmp_path / ".atf-work").exists()
 
 
 @pytest.mark.parametrize(
@@ -143,6 +278,8 @@ def test_known_defect_fails_on_an_attached_cluster_unless_accepted(tmp_path):
     [
         ("--atf-cluster=real", "auto, sandbox, attach"),
         ("--atf-queue-wait=5m", "--atf-queue-wait takes a plain number"),
+        ("--atf-max-age=7", "a number and a unit"),
+        ("--atf-metrics=/no/such/atf.prom", "cannot write in /no/such"),
         ("--atf-nodes=n[1-", "brackets"),
         ("--atf-accept-defect=typo", "no known defect has the id 'typo'"),
     ],

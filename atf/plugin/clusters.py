@@ -19,6 +19,7 @@ from atf.cluster.site import Site
 from atf.conf import expectations
 from atf.errors import AtfError, BadInput, CannotRun
 from atf.plugin.options import flag, path, setting
+from atf.plugin.run import leads_workers, run_of
 from atf.sandbox import programs
 from atf.sandbox.pool import Pool
 from atf.slurm import hostlist
@@ -166,7 +167,13 @@ def clusters_of(config: pytest.Config) -> Clusters:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    clusters_of(config)
+    clusters, terminal = clusters_of(config), config.pluginmanager.get_plugin("terminalreporter")
+    if run_of(config).workers and terminal and terminal.showheader:  # woken after the header
+        terminal.write_line(clusters.describe())
+
+
+def pytest_report_header(config: pytest.Config) -> list[str]:
+    return [clusters_of(config).describe()] if leads_workers(config) else []
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)

@@ -1,9 +1,13 @@
-"""What atf's errors mean to pytest: a skip, an expected failure, or the end of the run."""
+"""Runs each test, and tells pytest what its error means: a skip, an xfail, or the run's end."""
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
+import os
 import sys
 from collections.abc import Generator
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +16,7 @@ from atf.errors import BadInput, CannotRun, CouldNotCheck, NotApplicable
 from atf.plugin.clusters import clusters_of
 from atf.plugin.collect import is_check
 from atf.plugin.options import setting
+from atf.plugin.run import is_worker
 from atf.plugin.trial import trial_of
 from atf.sandbox.pool import require_as_built
 from atf.sandbox.provider import Sandbox
@@ -27,6 +32,19 @@ def pytest_configure(config: pytest.Config) -> None:
             defects.find(word)
     except BadInput as error:
         raise pytest.UsageError(f"--atf-accept-defect: {error}; or give all or none") from None
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
+    """Parallel workers take turns on an attached cluster and on real GPUs, which they share."""
+    config = item.config
+    on_site = is_check(item) and clusters_of(config).is_attached
+    with contextlib.ExitStack() as stack:
+        if is_worker(config) and (on_site or item.get_closest_marker("atf_real_gpus")):
+            shared_folder = os.open(Path(config.option.basetemp).parent, os.O_RDONLY)
+            stack.callback(os.close, shared_folder)
+            fcntl.flock(shared_folder, fcntl.LOCK_EX)
+        return (yield)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -14,13 +14,13 @@ import pytest
 
 from atf.plugin.options import OPTIONS, setting
 
-# The report comes first, so that a bad option leaves no earlier run's verdict in its folder.
+# The report comes early, so that a bad option leaves no earlier run's verdict in its folder.
 _PLUGINS = (
+    "atf.plugin.workers",
     "atf.report.plugin",
     "atf.plugin.clusters",
     "atf.plugin.collect",
     "atf.plugin.outcome",
-    "atf.plugin.workers",
     "atf.report.recording",
     "atf.report.comparisons",
     "atf.doctor.plugin",
@@ -95,6 +95,10 @@ def run_of(config: pytest.Config) -> Run:
 
 def is_worker(config: pytest.Config) -> bool:
     return hasattr(config, "workerinput")
+
+
+def leads_workers(config: pytest.Config) -> bool:
+    return config.getoption("dist", "no") != "no" and not is_worker(config)
 
 
 @pytest.hookimpl(tryfirst=True)

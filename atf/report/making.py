@@ -20,13 +20,12 @@ from atf.plugin.clusters import clusters_of
 from atf.plugin.options import setting
 from atf.plugin.run import run_of
 from atf.report import blame, stored, words
-from atf.report.model import Defect, Finding, Mark, Outcome, Report, Verdict
+from atf.report.model import NO_CARD, Defect, Finding, Mark, Outcome, Report, Verdict
 from atf.report.naming import typed_options
 from atf.report.results import Results
 from atf.report.text import Censor
 from atf.sandbox import programs
 
-_NO_CARD = "no card was asked"
 _SELECTORS = {"-m": "markexpr", "-k": "keyword"}
 
 
@@ -88,11 +87,11 @@ def finished(session: pytest.Session, results: Results, started: datetime.dateti
 def _why_no_card(report: Report) -> list[str]:
     """The remark for a run in which no check has spoken of the cards."""
     has_cards = any(node.cards for shape in report.shapes for node in shape.nodes)
-    if has_cards or not report.shapes or any(_NO_CARD in each for each in report.remarks):
+    if has_cards or not report.shapes or any(NO_CARD in each for each in report.remarks):
         return []
     if report.verdict is not Verdict.PASSED:  # a card may have been asked, and not have answered
         return []
-    return [f"{_NO_CARD}: none of the checks that ran asks one"]
+    return [f"{NO_CARD}: none of the checks that ran asks one"]
 
 
 def _slurm_version(report: Report) -> str | None:

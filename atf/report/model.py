@@ -12,6 +12,7 @@ from atf.cluster.kind import Kind
 
 COULD_NOT_CHECK_STATUS = 3
 """The exit status that tells it from wrong, on request. Nagios calls it unknown."""
+NO_CARD = "no card was asked"
 SINCE_2: Any = {"since": 2}
 """On a field: the format that added it. An older file gets the default."""
 

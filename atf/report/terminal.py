@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from atf.cluster.kind import Kind
 from atf.report import words
-from atf.report.model import Check, Mark, Outcome, Report, Shape, Verdict, tally
+from atf.report.model import NO_CARD, Check, Mark, Outcome, Report, Shape, Verdict, tally
 from atf.report.text import one_line
 
 Line = tuple[str, str]
@@ -33,7 +33,8 @@ def details(report: Report, *, is_brief: bool) -> Iterator[Line]:
     yield from _list("Warnings", report.warnings, "yellow")
     if report.site:
         yield from _hardware(report, report.site)
-    for remark in report.remarks:
+    remarks = sorted(report.remarks, key=lambda remark: NO_CARD not in remark)
+    for remark in _shortened(remarks, _MOST_LISTED):
         yield one_line(f"Note: {remark}", 3 * _WIDTH), ""
     yield from _list("The run is not complete", report.problems, "yellow")
 

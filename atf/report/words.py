@@ -100,7 +100,8 @@ def happened(check: Check) -> list[str]:
 def place(check: Check) -> str:
     evidence = check.evidence or Evidence()
     where = gpus(evidence.wrong_gpus) or gpus(evidence.gpus_in_doubt)
-    where = where or hostlist.compress(evidence.nodes)
+    if not check.visits_every_node:  # whose message names the nodes
+        where = where or hostlist.compress(evidence.nodes)
     return where and where + {
         Blame.CLUSTER: ", on like nodes alike, so the fault is the cluster's",
         Blame.SLURM: ", but the fault is Slurm's",

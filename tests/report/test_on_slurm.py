@@ -42,7 +42,7 @@ def test_four(cluster, nodes):
 
 
 def marks(shape):
-    signs = {Mark.RIGHT: "+", Mark.WRONG: "x", Mark.NOT_CHECKED: "."}
+    signs = {Mark.RIGHT: "+", Mark.WRONG: "x", Mark.IN_DOUBT: "?", Mark.NOT_CHECKED: "."}
     return {node.name: "".join(signs[gpu.mark] for gpu in node.gpus) for node in shape.nodes}
 
 
@@ -89,8 +89,8 @@ def test_faulty_cluster_is_told_by_node_and_device(run_pytest):
 
 def test_nodes_of_one_name_in_two_shapes_stay_apart(run_pytest):
     run = run_pytest(test_it=TWO_SHAPES)
-    assert [marks(shape)["n1"] for shape in run.report.shapes] == ["+.", "xx.."]
-    assert words.gpus(run.checks["test_four"].evidence.wrong_gpus) == "n1 GPU 0,1"
+    assert [marks(shape)["n1"] for shape in run.report.shapes] == ["+.", "??.."]
+    assert words.gpus(run.checks["test_four"].evidence.gpus_in_doubt) == "n1 GPU 0,1"
     assert run.report.site is None
 
 

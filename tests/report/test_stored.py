@@ -1,6 +1,8 @@
 """The JSON format, and what is kept out of it."""
 
 import json
+import pprint
+import re
 
 import pytest
 
@@ -15,14 +17,31 @@ def test_version_1_opens(sample):
     assert [node.name for node in sample.site.nodes if node.unusable] == ["n4"]
 
 
-def test_what_is_written_is_still_the_format_of_the_newest_sample(sample, sample_file):
-    assert json.loads(stored.dumps(sample)) == json.loads(sample_file.read_text())
+def is_within(old, new):
+    if isinstance(old, dict):
+        return all(is_within(value, new[key]) for key, value in old.items())
+    if isinstance(old, list):
+        return len(old) == len(new) and all(map(is_within, old, new))
+    return old == new
+
+
+def test_version_1_loses_nothing_on_its_way_to_version_2(sample, sample_file, tmp_path):
+    (tmp_path / "report.json").write_text(text := stored.dumps(sample))
+    assert is_within(json.loads(sample_file.read_text()) | {"format_version": 2}, json.loads(text))
+    assert stored.load(tmp_path) == sample
+    assert (sample.user, sample.past, sample.site.nodes[0].cards) == (None, [], [])
+
+
+def test_what_is_written_is_still_the_format_of_the_newest_sample(sample_file):
+    newest = sample_file.with_name(f"report-v{stored.FORMAT_VERSION}.json")
+    assert json.loads(stored.dumps(stored.load(newest))) == json.loads(newest.read_text())
 
 
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [
-        (lambda data: data.update(format_version=2, checks=0), "format version 2.*Upgrade"),
+        (lambda data: data.update(format_version=3, checks=0), "format version 3.*Upgrade"),
+        (lambda data: data.update(format_version=2), "damaged: report has no user"),
         (lambda data: data.update(format_version="1"), 'format_version cannot be "1"'),
         (lambda data: data.update(format_version=0), "no format version 0"),
         (lambda data: data.pop("format"), "not a report"),
@@ -68,3 +87,29 @@ def test_other_files_are_refused_by_name(tmp_path, content):
 def test_text_is_kept_but_for_secrets_and_control_characters(text, kept):
     censor = Censor({"API_KEY": "s3cr3t-value", "LEVEL": "1", "CUDA_VISIBLE_DEVICES": "0"})
     assert censor(text) == (kept or text)
+
+
+@pytest.mark.parametrize("name", ["DEPLOY_KEY", "HOLIDAY"])
+@pytest.mark.parametrize(
+    "show",
+    [
+        lambda env: "".join(f"{name}={value}" for name, value in env.items()),
+        lambda env: "".join(f"{name}={value}" for name, value in env.items()).replace(
+            "\n", "\nE  "
+        ),
+        repr,
+        json.dumps,
+        lambda env: pprint.pformat(env, width=20),
+        lambda env: repr(repr(env)),
+    ],
+)
+def test_a_value_of_several_lines_is_hidden_however_it_is_shown(name, show):
+    env = {name: "first Narvik\r\nsecond Narvik\nzq\n"}
+    assert not re.search("Narvik|zq", Censor(env)(show(env)))
+
+
+def test_one_line_of_a_secret_and_a_secret_of_a_job_are_hidden():
+    censor = Censor({"DEPLOY_KEY": "first Narvik\nsecond Narvik"})
+    assert censor("bad line: second Narvik") == "bad line: [hidden]"
+    assert censor(repr({"MY_TOKEN": "a b\nc"})) == "{'MY_TOKEN': '[hidden]'}"
+    assert censor("-----BEGIN PRIVATE KEY-----\nabc\n-----END PRIVATE KEY-----.") == "[hidden]."

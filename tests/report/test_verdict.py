@@ -118,7 +118,28 @@ def test_other_projects_see_no_verdict(run_pytest):
     assert "assert 1 == 2" in run.output
 
 
-def test_listing_tests_gives_no_verdict_and_keeps_the_last_report(run_pytest):
+def test_listing_tests_leaves_no_old_report_that_looks_new(run_pytest, tmp_path, sample_file):
+    (tmp_path / "report.json").write_text(sample_file.read_text())
+    run = run_pytest("--collect-only", f"--atf-report={tmp_path}", test_it=THREE.format("pass"))
+    run.folder = tmp_path
+    assert (run.status, run.checks, run.report.verdict.value) == (0, {}, "incomplete")
+
+
+@pytest.mark.parametrize(("body", "status"), [("assert 0", 1), ("raise atf.CouldNotCheck", 3)])
+def test_detailed_status_tells_wrong_from_could_not_check(run_pytest, body, status):
+    assert run_pytest("--atf-detailed-status", test_it=THREE.format(body)).status == status
+
+
+def test_no_check_runs_where_python_drops_assertions(run_pytest):
+    options, environment = ("--assert=plain", "--atf-cluster=sandbox"), {"PYTHONOPTIMIZE": "1"}
+    run = run_pytest(
+        *options, environment=os.environ | environment, test_it=THREE.format("assert 0")
+    )
+    assert "PYTHONOPTIMIZE" in "\n".join(run.verdict_lines)
+    assert not run.is_green_anywhere
+
+
+def test_listing_tests_gives_no_verdict_and_writes_no_report(run_pytest):
     run = run_pytest("--collect-only", test_it=THREE.format("pass"))
     assert (run.status, "verdict:" in run.output, run.folder.exists()) == (0, False, False)
 
