@@ -27,7 +27,9 @@ def test_wheel_runs_its_own_suite_from_anywhere(tmp_path):
     env = harness.environment(PYTHONPATH=str(tmp_path / "site"))
 
     status, output = harness.run(
-        [*ATF, "test", "--atf-cluster=sandbox", "-v", "-m", "smoke", "-k", "100_percent"], home, env
+        [*ATF, "test", "--atf-cluster=sandbox", "-v", "-n2", "-m", "smoke", "-k", "100_percent"],
+        home,
+        env,
     )
 
     assert (status, "1 passed" in output) == (0, True), output

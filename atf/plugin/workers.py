@@ -28,7 +28,7 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
     run = run_of(session.config)
 
     def all_have_ended() -> bool:
-        return all(hasattr(w, "workeroutput") or w.channel.isclosed() for w in run.workers)
+        return all(w.channel.isclosed() or not w.gateway.hasreceiver() for w in run.workers)
 
     # Ctrl-C at a terminal reaches them by itself.
     if not happens(all_have_ended, 0.5):

@@ -42,7 +42,7 @@ def details(report: Report, *, is_brief: bool) -> Iterator[Line]:
 def _faults(report: Report, most_in_full: int) -> Iterator[Line]:
     alike: dict[str, list[Check]] = {}
     for check in report.having(Outcome.WRONG):
-        alike.setdefault(_JOB_ID.sub("", words.gist(check)), []).append(check)
+        alike.setdefault(_JOB_ID.sub("", _gist(check)), []).append(check)
     named = [
         (first, first.name + f" and {len(rest)} more" * bool(rest))
         for first, *rest in alike.values()
@@ -61,8 +61,15 @@ def _faults(report: Report, most_in_full: int) -> Iterator[Line]:
             for number, line in enumerate(filter(None, lines)):
                 yield f"  {'' if number else title + ':':<10}{one_line(line, 6 * _WIDTH)}", ""
     rest = named[most_in_full:]
-    lines = [f"{one_line(words.gist(check), _WIDTH - 60)} ({name})" for check, name in rest]
+    lines = [
+        f"{one_line(_gist(check) if most_in_full else words.gist(check), _WIDTH - 60)} ({name})"
+        for check, name in rest
+    ]
     yield from _list("Also wrong" if most_in_full else "Wrong", lines, "red")
+
+
+def _gist(check: Check) -> str:
+    return words.gist(check) if check.defect else "; ".join(words.happened(check)[:1])
 
 
 def _defects(report: Report, most: int) -> Iterator[Line]:

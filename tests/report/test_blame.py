@@ -1,0 +1,52 @@
+"""A GPU is marked wrong only on evidence about it."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from atf.report.blame import marks_of
+from atf.report.model import Check, Mark, Outcome
+from atf.rules.history import History, Hold
+from atf.slurm.gres import Allocation
+
+SIGNS = {Mark.RIGHT: "+", Mark.WRONG: "x", Mark.IN_DOUBT: "?", None: "."}
+
+
+def judged(found, *, defect=None, every_node=True):
+    """Each word is a node: its GPUs' type, then what the check found of each."""
+    history = History()
+    for number, (kind, *signs) in enumerate(found.split()):
+        gpus = [SimpleNamespace(type=kind)] * len(signs)
+        node = SimpleNamespace(name=f"n{number}", gpus=gpus, sharing=None)
+        history.holds.append(Hold(str(number), node, None, [], Allocation(gpus=(0, 1))))
+        for gpu, sign in enumerate(signs):
+            if sign != ".":
+                history.observed.is_right[node.name, gpu] = sign == "+"
+    check = Check("it", "", Outcome.WRONG, defect=defect)
+    marks, whose = marks_of(check, history, [], every_node=every_node)
+    shown = ("".join(SIGNS[marks.get((h.node.name, gpu))] for gpu in (0, 1)) for h in history.holds)
+    return " ".join(shown), whose.value
+
+
+@pytest.mark.parametrize(
+    ("found", "marks", "whose"),
+    [
+        ("a+x a++", "+x ++", "node"),
+        ("a+x", "+x", "node"),
+        ("a+x b+x", "+x +x", "node"),
+        ("a+x a+x", "+? +?", "cluster"),
+        ("ax. a.x", "?. .?", "cluster"),
+        ("axx a+x", "x? +?", "node"),
+        ("a.. a..", ".. ..", "unknown"),
+    ],
+)
+def test_a_fault_that_like_nodes_share_is_the_clusters(found, marks, whose):
+    assert judged(found) == (marks, whose)
+
+
+def test_a_failure_on_whichever_node_blames_none():
+    assert judged("a..", every_node=False) == ("??", "unknown")
+
+
+def test_a_known_defect_is_slurms():
+    assert judged("a..", defect="it", every_node=False) == ("..", "slurm")
