@@ -28,7 +28,8 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
     run = run_of(session.config)
 
     def all_have_ended() -> bool:
-        return all(w.channel.isclosed() or not w.gateway.hasreceiver() for w in run.workers)
+        busy = (each for each in run.workers if not hasattr(each, "workeroutput"))
+        return all(each.channel.isclosed() or not each.gateway.hasreceiver() for each in busy)
 
     # Ctrl-C at a terminal reaches them by itself.
     if not happens(all_have_ended, 0.5):
