@@ -169,6 +169,13 @@ def test_every_device_of_every_node_is_given_out_and_shown(cluster, wanted, roun
     rounds.conclude()
 
 
+def in_words(share):
+    words = f"GPU {','.join(map(str, share['devices']))}" if share["devices"] else "no GPU"
+    if share["percentage"] is not None:
+        words += f" at {share['percentage']} percent"
+    return words if share["shards"] is None else f"{words} with {share['shards']} shards"
+
+
 def test_every_node_gives_out_its_shares(cluster, records, wanted, rounds, cards):
     """On each node that shares its GPUs, a job sees its share, and MPS holds it to that."""
     sharing = [node for node in wanted if node.sharing and not node.is_given_whole]
@@ -183,7 +190,9 @@ def test_every_node_gives_out_its_shares(cluster, records, wanted, rounds, cards
         expected = due(half[node], job, node)
         (gpu,) = expected["devices"]
         if seen(job) != expected:
-            rounds.blame(node, [gpu], f"expected {expected} / seen {seen(job)}")
+            rounds.blame(
+                node, [gpu], f"its job sees {in_words(seen(job))}, not {in_words(expected)}"
+            )
             return
         grant = yield from cards.ask(str(job), job.task, (gpu,))
         if grant and (faults := list(promises.mps_faults(grant))):
