@@ -30,7 +30,7 @@ def report(diagnosis: Diagnosis, *, with_defects: bool = False) -> Iterator[tupl
         ("note", diagnosis.notes),
     ):
         for text in texts:
-            yield _wrapped(f"{label}: ", text), ""
+            yield wrapped(f"{label}: ", text), ""
     tally = Counter(finding.severity for finding in diagnosis.findings)
     figures = ", ".join(
         f"{tally[severity]} {severity}{'' if tally[severity] == 1 else 's'}"
@@ -69,7 +69,7 @@ def findings(found: Iterable[Finding]) -> Iterator[tuple[str, str]]:
         }
         for label, text in details.items():
             if text:
-                yield _wrapped(f"  {label + ':':7}", text), ""
+                yield wrapped(f"  {label + ':':7}", text), ""
         yield "", ""
     for (severity, id), number in seen.items():
         if number > _MOST_OF_A_KIND:
@@ -77,7 +77,7 @@ def findings(found: Iterable[Finding]) -> Iterator[tuple[str, str]]:
             yield f"{severity}: {more} more of {id}; `atf doctor --json` lists them all", ""
 
 
-def _wrapped(label: str, text: str) -> str:
+def wrapped(label: str, text: str) -> str:
     return textwrap.fill(
         printable(text),
         _WIDTH,

@@ -107,6 +107,17 @@ def named(text: str) -> Version:
     return version if text.count(".") == 2 else next(known, version)
 
 
+def route(old: Version, new: Version) -> list[Version]:
+    """The fewest releases to go through on the way up: each reads the state of the one before."""
+    path = [each.latest for each in RELEASES if old[:2] <= each.latest[:2] <= new[:2]]
+    reach = [3 if supports(each, "upgrades over three releases") else 2 for each in path]
+    stops, at = [], 0
+    while at < len(path) - 1:
+        at = max(to for to in range(len(path)) if to - at <= reach[to])
+        stops.append(path[at])
+    return stops[:-1]
+
+
 def caveat(version: Version) -> str | None:
     """What a verdict must add about a release that is not in the table."""
     if version[:2] > NEWEST[:2]:

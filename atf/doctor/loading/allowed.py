@@ -59,6 +59,7 @@ _RECORDS = {
     "blocksizes": "BlockSizes",
 }
 _KEYS = {kind: set(keys.lower().split()) for kind, keys in {"": _CLUSTER, **_RECORDS}.items()}
+_NEED_A_DATABASE = ("accountingstorageenforce", "accountingstoragetres", "priorityusageresetperiod")
 
 _PLAIN = r"[\w.,:=+@/\[\]() -]+"
 _NUMBER = r"[0-9.]+[kmgt]?|unlimited|infinite"
@@ -114,7 +115,7 @@ def _runnable(line: Line, key: str, value: str, conf: SlurmConf) -> str:
         members = []
     elif key == "taskpluginparam":
         members = [word for word in members if word.lower() != "oomkillstep"]
-    elif conf.has_database and key in ("accountingstorageenforce", "accountingstoragetres"):
+    elif conf.has_database and key in _NEED_A_DATABASE:
         members = []
     elif conf.has_database and key in ("priorityweighttres", "tresbillingweights"):
         tracked = [name.lower() for name in conf.members("AccountingStorageTRES")]

@@ -12,6 +12,7 @@ from atf.doctor.finding import SYNTAX, Finding, Kind
 from atf.doctor.loading.allowed import STAND_IN
 from atf.doctor.loading.daemons import LAST_KEY, Outcome
 from atf.doctor.settings import DUPLICATE_NODE, SELECT_TYPE
+from atf.errors import CouldNotCheck
 from atf.slurm.version import Version
 
 STOPS = Kind("daemon-stops", "slurmctld or slurmd stops on these files, for the reason quoted")
@@ -83,7 +84,9 @@ def of_stopping(outcome: Outcome) -> str:
     if not outcome.has_stopped:
         return ""
     said = [it for it in _worth_reading(outcome) if not re.match(rf"warning|.*({_OBSOLETE})", it)]
-    return " ".join(list(dict.fromkeys(said or outcome.complaints))[-2:]) or "nothing"
+    if not said:  # a crash, which may well come of what the copy lacks
+        raise CouldNotCheck("a daemon ended without naming a cause")
+    return " ".join(list(dict.fromkeys(said))[-2:])
 
 
 def defunct(outcome: Outcome, lines: list[Line], version: Version) -> Iterable[Finding]:

@@ -143,7 +143,7 @@ class Daemons:
 
     def _outcome(self, has_stopped: bool, output: str) -> Outcome:
         output = output.replace(f"{self._folder}/", "")
-        return Outcome(has_stopped, tuple(_COMPLAINT.findall(output) or output.splitlines()[-1:]))
+        return Outcome(has_stopped, tuple(_COMPLAINT.findall(output)))
 
     def _muffled(self, program: str, *arguments: str) -> list[str]:
         path = str(self._programs.paths[program])

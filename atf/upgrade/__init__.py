@@ -1,0 +1,1 @@
+"""What an upgrade of Slurm would do to a site, rehearsed on its twin."""
