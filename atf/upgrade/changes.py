@@ -8,13 +8,7 @@ from collections.abc import Iterator, Mapping
 
 from atf.upgrade.verdict import Answer
 
-_PARTS = {
-    r"[\d+]+ GPUs": "get another number of GPUs",
-    r"[\d+]+ shares": "get another number of shares",
-    r"[\d+]+ CPUs": "get another number of CPUs",
-    r"[\d+]+ MB": "get another amount of memory",
-    r"tasks that see .*": "show their tasks another number of GPUs",
-}
+_AMOUNTS = {"GPUs": "GPUs", "shares": "shares", "CPUs": "CPUs", "MB": "memory"}
 
 
 def describe(answer: Answer, old: Mapping[str, str], new: Mapping[str, str]) -> None:
@@ -23,14 +17,12 @@ def describe(answer: Answer, old: Mapping[str, str], new: Mapping[str, str]) -> 
     if not effects:
         answer.left_open("no request could be tried on both releases")
         return
-    for effect in filter(None, dict.fromkeys(effects.values())):
-        for options, members in _causes(effects, effect):
-            first = min(members, key=len)
-            who = "Some requests" + f" with {' and '.join(options)}" * bool(options)
-            answer.details.append(
-                f"{who} {effect} ({len(members)} of those tried): `{first}` {new[first]}, where today it "
-                f"{old[first]}."
-            )
+    for who, members in _groups(effects):
+        first = min(members, key=len)
+        effect = " or ".join(dict.fromkeys(effects[typed] for typed in [first, *members]))
+        now, then = _difference(new[first], old[first]), _difference(old[first], new[first])
+        more = f" (and {len(members) - 1} more)" * (len(members) > 1)
+        answer.details.append(f"{who} {effect}: `{first}` {now}, where today it {then}{more}.")
     changed = sum(map(bool, effects.values()))
     answer.summary = f"{changed or 'None'} of {len(effects)} requests came out differently."
 
@@ -42,35 +34,54 @@ def _effect(old: str, new: str) -> str:
         return "now run" if new.startswith("gets") else "fail in another way"
     if not new.startswith("gets"):
         return "no longer run"
-    parts = (effect for part, effect in _PARTS.items() if _part(part, old) != _part(part, new))
-    return next(parts, "come out differently")
+    for unit, name in _AMOUNTS.items():
+        if change := sum(_amounts(new, unit)) - sum(_amounts(old, unit)):
+            return f"get {'more' if change > 0 else 'less' if unit == 'MB' else 'fewer'} {name}"
+    if any(_amounts(old, unit) != _amounts(new, unit) for unit in _AMOUNTS):
+        return "are spread differently over nodes"
+    return "show their tasks other GPUs"
 
 
-def _part(pattern: str, words: str) -> list[str]:
-    return re.findall(rf"(?:gets|,) ({pattern})", words)
+def _amounts(words: str, unit: str) -> list[int]:
+    """On each node."""
+    match = re.search(rf"(?:gets|,) ([\d+]+) {unit}", words)
+    return [int(number) for number in match[1].split("+")] if match else []
 
 
-def _causes(effects: Mapping[str, str], effect: str) -> Iterator[tuple[list[str], list[str]]]:
-    """The one or two options that best tell these requests from the unchanged ones, in turn."""
-    left = [typed for typed in effects if effects[typed] == effect]
-    same = [_options(typed) for typed in effects if not effects[typed]]
-    while left:
-        combinations = (
-            frozenset(chosen)
-            for size in (1, 2)
-            for typed in left
-            for chosen in itertools.combinations(sorted(_options(typed)), size)
-        )
-        members = {it: [typed for typed in left if it <= _options(typed)] for it in combinations}
-        if len(left) > len(same):  # most requests: no option is the cause
-            members = {}
-        score = {it: len(members[it]) - sum(it <= each for each in same) for it in members}
-        best = max(score, key=score.__getitem__, default=frozenset[str]())
-        taken = members.get(best, left)
-        yield sorted(best), taken
-        left = [typed for typed in left if typed not in taken]
+def _difference(words: str, other: str) -> str:
+    if not (words.startswith("gets") and other.startswith("gets")):
+        return words
+    theirs = other.removeprefix("gets ").split(", ")
+    own = (part for part in words.removeprefix("gets ").split(", ") if part not in theirs)
+    return f"gets {', '.join(own) or 'none'}"
+
+
+def _groups(effects: Mapping[str, str]) -> Iterator[tuple[str, list[str]]]:
+    """First by the options that only changed requests have, then the rest by their effect."""
+    left = [typed for typed in effects if effects[typed]]
+    unchanged = [_options(typed) for typed in effects if not effects[typed]]
+    causes = [
+        set(chosen)
+        for size in (1, 2)
+        for typed in left
+        for chosen in itertools.combinations(sorted(_options(typed)), size)
+        if unchanged and not any(set(chosen) <= options for options in unchanged)
+    ]
+    while causes:
+        groups = ((it, [typed for typed in left if it <= _options(typed)]) for it in causes)
+        cause, members = max(groups, key=lambda group: len(group[1]))
+        if len(members) < 2:  # one request is no evidence of a cause
+            break
+        yield f"Requests with {' and '.join(sorted(cause))}", members
+        left = [typed for typed in left if typed not in members]
+    for effect in dict.fromkeys(effects[typed] for typed in left):
+        members = [typed for typed in left if effects[typed] == effect]
+        shared = sorted(set.intersection(*map(_options, members))) if len(members) > 1 else []
+        yield "Some requests" + f" with {' and '.join(shared)}" * bool(shared), members
 
 
 def _options(typed: str) -> set[str]:
-    """Without their numbers, as in `--gres=mps` and `--gpu-bind=closest`."""
-    return set(re.findall(r"--[\w-]+(?:=[a-z][a-z_-]*(?=[:\s']|$))?", typed))
+    """Without their numbers, as in `--ntasks`, `--gres=mps` and `a type in --gpus`."""
+    named = re.findall(r"--(?:gres|\w+-bind|gres-flags)=[a-z_-]+|--[\w-]+", typed)
+    with_type = re.findall(r"(--gpus[\w-]*)=[\w.+-]+:|(--gres)=\w+:[\w.+-]+:", typed)
+    return {*named, *(f"a type in {''.join(option)}" for option in with_type)}

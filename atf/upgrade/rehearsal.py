@@ -43,7 +43,7 @@ def rehearse(conf: Path, old: Side, new: Side) -> Iterator[Answer]:
     except AtfError as error:
         yield from (it.left_open(error) for it in (jobs, users))
         return
-    prefixes = _prefix(old.programs), _prefix(new.programs)
+    prefixes = prefix_of(old.programs), prefix_of(new.programs)
     try:
         if hop.is_against:
             jobs.left_open("the new controller does not start on the old one's state.")
@@ -107,7 +107,7 @@ def _defects(diagnosis: Diagnosis) -> set[str]:
     return {it.defect for it in (*diagnosis.findings, *diagnosis.defects) if it.defect}
 
 
-def _prefix(programs: Programs) -> Path:
+def prefix_of(programs: Programs) -> Path:
     """Installed programs have one too: the folder above their `sbin` or `usr/sbin`."""
     above = programs.paths["slurmd"].parent.parent
     return programs.prefix or (above.parent if above.name == "usr" else above)

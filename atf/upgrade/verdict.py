@@ -50,7 +50,7 @@ def conclusion(answers: list[Answer]) -> Iterator[tuple[str, str]]:
     open_ = [str(number) for number, it in enumerate(answers, 1) if it.is_open]
     conditions = [condition for it in answers for condition in it.conditions]
     if numbers := against or open_:
-        yield f"{word}: see {' and '.join(numbers)}.", _COLOURS[word]
+        yield f"{word}: see {', '.join(numbers)}.", _COLOURS[word]
     else:
         yield ", if ".join([word, *conditions]) + ".", _COLOURS[word]
 
