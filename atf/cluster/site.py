@@ -57,6 +57,11 @@ class Site:
         )
         return replace(self, partition=partition, account=account, qos=qos, reservation=reservation)
 
+    @property
+    def container(self) -> dict[str, str]:
+        """The job options that are for srun alone: a script in a container could start no step."""
+        return {name: value for name, value in self.job_options.items() if "container" in name}
+
     def options(self) -> dict[str, str]:
         """The options that every submission carries."""
         chosen = {name: value for name in _SUBMIT_SETTINGS if (value := getattr(self, name))}

@@ -264,7 +264,7 @@ _GROUP = {
     "mps_enforced": _flag,
 }
 _TOP = {
-    "version": _of(int, str(FORMAT_VERSION), lambda number: number >= 1),
+    "version": _of(int, f"{FORMAT_VERSION}, without quotes", lambda number: number >= 1),
     "cluster": _text,
     "nodes": _each(lambda data: Group(**_table(data, _GROUP, required=("names", "gpus")))),
     "out": _out,

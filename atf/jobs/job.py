@@ -101,6 +101,7 @@ class Job(Holder):
             # One task a node. Left to itself, srun starts as many as fill the job's CPUs.
             nodes = request.options.get("nodes", str(len(self.allocations)))
             request = request.with_defaults({"ntasks": nodes})
+        request = request.with_defaults(self._company.provider.site.container)
         self.steps.append(Step(self._company, self.started(), request, self.steps))
         return self.steps[-1]
 

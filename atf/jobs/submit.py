@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Callable, Sequence
 
 from atf.cluster.polling import ticks
-from atf.errors import BadInput, CouldNotCheck
+from atf.errors import BadInput, CouldNotCheck, NotApplicable
 from atf.jobs.gate import Gate
 from atf.jobs.holder import SHOW_AND_HOLD
 from atf.jobs.job import Job
@@ -26,6 +26,8 @@ _LATE_SECONDS = 2
 
 
 def batch(roster: Roster, request: Request, inside: Job | None, *, as_typed: bool) -> Job:
+    if inside and inside.command == "srun" and roster.provider.site.container:
+        raise NotApplicable("a task in a container has no sbatch to submit with")
     job = _new_job(roster, "sbatch", request, as_typed=as_typed)
     script = f"exec {shlex.join(job.gate.argv)}"
     job.identify(_sbatch(roster, [job], lambda: _arguments(roster, job), script, inside=inside))
@@ -104,7 +106,7 @@ def _memory(roster: Roster, request: Request) -> dict[str, str]:
 
 def _public(roster: Roster, job: Job) -> list[str]:
     """The options that someone needs to submit the job again."""
-    return job.request.with_defaults(roster.provider.placement()).argv
+    return _with(roster, job, roster.provider.placement())
 
 
 def _arguments(roster: Roster, job: Job) -> list[str]:
@@ -118,7 +120,12 @@ def _arguments(roster: Roster, job: Job) -> list[str]:
         options["output"] = gate.log.name
         if not (job.as_typed or job.request.has("requeue")):
             options["no-requeue"] = ""
-    return job.request.with_defaults(options).argv
+    return _with(roster, job, options)
+
+
+def _with(roster: Roster, job: Job, options: dict[str, str]) -> list[str]:
+    left_out = () if job.command == "srun" else roster.provider.site.container
+    return job.request.with_defaults({k: v for k, v in options.items() if k not in left_out}).argv
 
 
 def _sbatch(

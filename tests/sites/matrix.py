@@ -78,6 +78,11 @@ cpus = 4
 memory = 2000
 """
 NEEDS_WCKEY = filtered(refusing("not job.wckey", "name a wckey"))
+# Only srun knows this option, and insists on it.
+CONTAINED = (
+    'case "$*" in *--container-image=x*) ;; *) exit 1 ;; esac\n'
+    'for a; do shift; [ "$a" = --container-image=x ] || set -- "$@" "$a"; done'
+)
 ONCE = 'mkdir "$0.once" 2>/dev/null &&'
 TIMED_OUT = "echo 'Batch job submission failed: Socket timed out on send/recv' >&2; exit 1"
 
@@ -132,6 +137,12 @@ HEALTHY = [
         **NEEDS_WCKEY,
         nodes=(NodeShape(1, "gpu:2", features="ib"), NodeShape(1, "gpu:2")),
         arguments=(*ONE_CHECK, "--atf-job-option=--wckey=lab", "--atf-job-option=-C ib"),
+    ),
+    site(
+        "a container for every task",
+        wrappers={"srun": CONTAINED},
+        arguments=("-k", "plain_job_starts or all_gpus", "--atf-job-option=--container-image=x"),
+        least_right=2,
     ),
     site(
         "a slow Prolog and Epilog",
