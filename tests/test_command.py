@@ -2,6 +2,7 @@
 
 import pytest
 
+from atf import Sandbox
 from tests import harness
 from tests.harness import ATF
 
@@ -69,3 +70,30 @@ def test_own_tests_keep_their_files_and_a_fault_is_told_in_words(tmp_path):
     assert "AssertionError" not in output
     for end in ("test_a.py::test_same", "test_b.py::test_same", LISTING[-1]):
         assert any(line.endswith(end) for line in listing.splitlines()), listing
+
+
+HEALTHY = """
+import pytest
+from atf import NotApplicable, defects
+
+pytestmark = pytest.mark.atf
+
+@pytest.mark.parametrize("number", range(500))
+def test_it(number):
+    if number % 3:
+        raise NotApplicable(f"reason {number}")
+
+@pytest.mark.parametrize("defect", [d for d in defects.DEFECTS.values() if not d.harm])
+def test_defect(cluster, defect):
+    raise defects.KnownDefect(defect)
+"""
+
+
+def test_long_run_on_a_healthy_site_is_green_and_under_40_lines(tmp_path):
+    (tmp_path / "test_it.py").write_text(HEALTHY)
+    with Sandbox() as site:
+        argv = ["env", "COLUMNS=80", *TEST, *harness.ATTACH, "test_it.py"]
+        status, output = harness.run(argv, tmp_path, site.environment)
+
+    assert (status, len(output.splitlines()) < 40) == (0, True), output
+    assert "Known defects of this Slurm, which fail nothing:" in output

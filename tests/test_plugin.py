@@ -219,6 +219,10 @@ def test_another_rule_is_broken(cluster, node):
     cluster.srun(gres="mps:50", node=node).started()
     raise defects.KnownDefect(harmless)
 
+def test_skips_after_a_broken_rule(cluster, node):
+    cluster.srun(gres="mps:50", node=node).started()
+    pytest.skip()
+
 def test_devices_leak(cluster, monkeypatch):
     def leak():
         raise Wrong("devices did not come back")
@@ -233,7 +237,7 @@ def test_attached_only_a_harmful_defect_fails_and_none_hides_another_fault(tmp_p
         "": ["XFAIL", "FAILED"],
         "none": ["FAILED", "FAILED"],
         "share-of-gpu-held-whole": ["XFAIL", "XFAIL"],
-        "all": ["XFAIL", "XFAIL", "FAILED", "FAILED"],
+        "all": ["XFAIL", "XFAIL", "FAILED", "FAILED", "FAILED"],
     }
     with Sandbox(Shape(scripts=fault)) as sandbox:
         for accepted, due in expected.items():

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
+from atf.conf import expectations
 from atf.conf.expectations import Expectations
 from atf.errors import BadInput
+from atf.slurm import hostlist
 from atf.slurm.environment import submit_default
+from atf.slurm.options import parse_options
 
 _SUBMIT_SETTINGS = ("partition", "account", "qos", "reservation")
 # What the run must know to choose its nodes, and to find its jobs again.
@@ -66,3 +70,26 @@ class Site:
         """The options that every submission carries."""
         chosen = {name: value for name in _SUBMIT_SETTINGS if (value := getattr(self, name))}
         return {**chosen, **self.job_options}
+
+
+def read_site(setting: Callable[[str], Any], workdir: Path, expect: Path | None) -> Site:
+    """From the options as they were typed, each by the name of its field."""
+
+    def number(name: str) -> float:
+        try:
+            return float(setting(name) or getattr(Site, name))
+        except ValueError:
+            option = f"--atf-{name.replace('_', '-')}"
+            raise BadInput(f"{option} takes a plain number, not {setting(name)!r}") from None
+
+    hostlist.expand(setting("nodes"))
+    job_options = map(parse_options, setting("job_option"))
+    return Site(
+        **{name: setting(name) or None for name in (*_SUBMIT_SETTINGS, "nodes")},
+        workdir=workdir,
+        queue_wait=number("queue_wait"),
+        query_rate=number("query_rate"),
+        job_options={name: value for each in job_options for name, value in each.items()},
+        expect=expectations.read(expect) if expect else None,
+        free_gpus=setting("free_gpus"),
+    )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Generator
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -21,8 +20,6 @@ from atf.slurm.answers import is_unreachable
 
 if TYPE_CHECKING:
     from atf.doctor.finding import Diagnosis, Finding
-
-_NODE_LIST = re.compile(r"(?:[\w.-]|\[[0-9,-]{1,200}\])+")
 
 
 class _Findings:
@@ -91,10 +88,7 @@ class _Findings:
     def _suspects(self) -> set[str]:
         """The nodes that failed tests ran on, and every word of their messages that may be one."""
         names = {name for report in self._failures for name in _chosen(report)}
-        for word in {w for each in self._failures for w in _NODE_LIST.findall(each.longreprtext)}:
-            with contextlib.suppress(AtfError):
-                names.update(hostlist.expand(word.rstrip(".")))
-        return names
+        return names.union(*(hostlist.named_in(each.longreprtext) for each in self._failures))
 
 
 _FINDINGS = pytest.StashKey[_Findings]()

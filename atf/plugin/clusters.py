@@ -15,15 +15,13 @@ from atf.cluster.kind import Kind
 from atf.cluster.needs import Needs
 from atf.cluster.provider import Provider
 from atf.cluster.shape import Shape
-from atf.cluster.site import Site
-from atf.conf import expectations
+from atf.cluster.site import Site, read_site
+from atf.defects.acceptance import Acceptance
 from atf.errors import AtfError, BadInput, CannotRun
-from atf.plugin.options import flag, path, setting
+from atf.plugin.options import path, setting
 from atf.plugin.run import leads_workers, run_of
 from atf.sandbox import programs
 from atf.sandbox.pool import Pool
-from atf.slurm import hostlist
-from atf.slurm.options import parse_options
 from atf.slurm.version import Version
 
 _CHOICES = ("auto", "sandbox", "attach")
@@ -36,7 +34,9 @@ class Clusters:
         self._choice = setting(config, "cluster") or "auto"
         if self._choice not in _CHOICES:
             raise BadInput(f"--atf-cluster is one of {', '.join(_CHOICES)}, not {self._choice!r}")
-        self.site = _read_site(config)
+        workdir = path(config, "workdir") or config.invocation_params.dir
+        self.site = read_site(lambda name: setting(config, name), workdir, path(config, "expect"))
+        self.acceptance = Acceptance(setting(config, "accept_defect"))
         self.sandboxes = Pool(self.site)
         self.twin: Shape | None = None
         """The one shape for all tests, set by the plugin that reads --atf-like."""
@@ -129,28 +129,6 @@ class Clusters:
     def _uncaptured(self) -> contextlib.AbstractContextManager[None]:
         capture = self._config.pluginmanager.get_plugin("capturemanager")
         return capture.global_and_fixture_disabled() if capture else contextlib.nullcontext()
-
-
-def _read_site(config: pytest.Config) -> Site:
-    def number(name: str) -> float:
-        try:
-            return float(setting(config, name) or getattr(Site, name))
-        except ValueError:
-            text = setting(config, name)
-            raise BadInput(f"{flag(name)} takes a plain number, not {text!r}") from None
-
-    hostlist.expand(setting(config, "nodes"))
-    names = ("partition", "account", "qos", "reservation", "nodes")
-    job_options = map(parse_options, setting(config, "job_option"))
-    return Site(
-        **{name: setting(config, name) or None for name in names},
-        workdir=path(config, "workdir") or config.invocation_params.dir,
-        queue_wait=number("queue_wait"),
-        query_rate=number("query_rate"),
-        job_options={name: value for each in job_options for name, value in each.items()},
-        expect=expectations.read(file) if (file := path(config, "expect")) else None,
-        free_gpus=setting(config, "free_gpus"),
-    )
 
 
 _CLUSTERS = pytest.StashKey[Clusters]()

@@ -48,10 +48,11 @@ def pytest_collection_modifyitems(
         if "atf" in markers or "_atf_cluster" in getattr(item, "fixturenames", ()):
             item.add_marker("atf")
             _limit_time(item)
-        if own := markers & _MODULES.keys():
-            (forced if own.issubset(asked_for) else dropped).append(item)
-        elif spares_users and is_in_suite(item.path) and "atf_reads_only" not in markers:
+        may_delay = is_in_suite(item.path) and not markers & {"atf_reads_only", "atf_every_node"}
+        if spares_users and may_delay:
             dropped.append(item)
+        elif own := markers & _MODULES.keys():
+            (forced if own.issubset(asked_for) else dropped).append(item)
         else:
             selectable.append(item)
     items[:] = selectable
@@ -67,7 +68,8 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 
 
 def pytest_report_collectionfinish(config: pytest.Config, items: list[pytest.Item]) -> list[str]:
-    is_shown = config.getoption("verbose") >= 0 and any(map(is_check, items))
+    is_loud = config.getoption("verbose") >= 0 or config.getoption("atf_command")
+    is_shown = is_loud and any(map(is_check, items))
     return [clusters_of(config).describe()] if is_shown else []
 
 

@@ -12,26 +12,11 @@ from pathlib import Path
 import pytest
 
 from atf import defects
-from atf.errors import BadInput, CannotRun, CouldNotCheck, NotApplicable
+from atf.errors import CannotRun, CouldNotCheck, NotApplicable
 from atf.plugin.clusters import clusters_of
 from atf.plugin.collect import is_check
-from atf.plugin.options import setting
 from atf.plugin.run import is_worker
 from atf.plugin.trial import trial_of
-from atf.sandbox.pool import require_as_built
-from atf.sandbox.provider import Sandbox
-
-_ACCEPTED = pytest.StashKey[set[str]]()
-
-
-def pytest_configure(config: pytest.Config) -> None:
-    words = " ".join(setting(config, "accept_defect")).replace(",", " ").split()
-    config.stash[_ACCEPTED] = set(words)
-    try:
-        for word in set(words) - {"all", "none"}:
-            defects.find(word)
-    except BadInput as error:
-        raise pytest.UsageError(f"--atf-accept-defect: {error}; or give all or none") from None
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -55,7 +40,7 @@ def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
     try:
         return (yield)
     except (NotApplicable, pytest.skip.Exception):
-        _require_as_built(item)
+        trial_of(item).judge_skip()
         raise
 
 
@@ -66,7 +51,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     try:
         yield
     except (NotApplicable, pytest.skip.Exception):
-        _require_as_built(item)
+        trial_of(item).judge_skip()
         raise
     except AssertionError as raised:
         if not trial.cluster:
@@ -74,12 +59,6 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
         error = raised
     if trial.cluster:
         trial.judge(trial.cluster, error)
-
-
-def _require_as_built(item: pytest.Item) -> None:
-    sandbox = trial_of(item).provider
-    if isinstance(sandbox, Sandbox) and clusters_of(item.config).builds_shapes:
-        require_as_built(sandbox)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -94,21 +73,10 @@ def pytest_runtest_makereport(
     if isinstance(error, NotApplicable):
         report.outcome = "skipped"
         report.longrepr = (str(item.path), (item.location[1] or 0) + 1, f"Skipped: {error}")
-    elif isinstance(error, defects.KnownDefect) and not unaccepted(item, error):
+    elif isinstance(error, defects.KnownDefect) and not trial_of(item).failing(error):
         report.outcome = "skipped"
-        report.wasxfail = "; ".join(
-            f"known Slurm defect {d.id}: {d.description}" for d in error.defects
-        )
+        met = (f"known Slurm defect {each.id}: {each.description}" for each in error.defects)
+        report.wasxfail = "; ".join(met)
     elif isinstance(error, CannotRun):
         item.session.shouldfail = "atf cannot go on"
     return report
-
-
-def unaccepted(item: pytest.Item, error: defects.KnownDefect) -> list[defects.Defect]:
-    """Those that fail the test: on somebody's cluster, the harmful ones that nobody has named."""
-    named, trial = item.config.stash[_ACCEPTED], trial_of(item)
-    if not clusters_of(item.config).is_attached or ("all" in named and "none" not in named):
-        return []
-    nodes = trial.nodes or [*clusters_of(item.config).given_cluster().inventory.nodes.values()]
-    others = (defect for defect in error.defects if defect.id not in named)
-    return [defect for defect in others if "none" in named or defects.is_harmful(defect, nodes)]

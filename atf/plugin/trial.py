@@ -17,6 +17,8 @@ from atf.jobs.selection import choose_nodes, try_a_job
 from atf.plugin.clusters import clusters_of
 from atf.rules.holds import judge
 from atf.rules.violation import Violation
+from atf.sandbox.pool import require_as_built
+from atf.sandbox.provider import Sandbox
 
 
 def needs_of(item: pytest.Item) -> Needs:
@@ -86,14 +88,36 @@ class Trial:
             if excuse := self._excuse(cluster, error):
                 raise CouldNotCheck(f"{excuse}, so this proves nothing: {error}") from error
             raise error
-        if self.violations:
-            raise Wrong("\n".join(dict.fromkeys(map(str, self.violations))))
+        self._require_no_violation()
         for defect in self._unseen_defects:
             raise Wrong(
                 f"Slurm {cluster.version} is listed with the known defect {defect.id}, but does "
                 "not show it. If this release fixes it, record that in atf/defects/."
             )
         self.went_well = True
+
+    def judge_skip(self) -> None:
+        """A skip hides neither a broken rule nor a sandbox that lacks what it was built with."""
+        clusters = clusters_of(self.item.config)
+        if isinstance(self.provider, Sandbox) and clusters.builds_shapes:
+            require_as_built(self.provider)
+        if self.cluster:
+            holds, version = self.cluster.history.holds, self.cluster.version
+            self.violations = [v for v in judge(holds) if not defects.explaining(v, holds, version)]
+            self._require_no_violation()
+
+    def failing(self, error: defects.KnownDefect) -> list[defects.Defect]:
+        """Those of its defects that fail the test. In a sandbox none does."""
+        clusters = clusters_of(self.item.config)
+        if not clusters.is_attached:
+            return []
+        nodes = self.nodes or [*clusters.given_cluster().inventory.nodes.values()]
+        return clusters.acceptance.failing(error.defects, nodes)
+
+    def _require_no_violation(self) -> None:
+        __tracebackhide__ = True
+        if self.violations:
+            raise Wrong("\n".join(dict.fromkeys(map(str, self.violations)))) from None
 
     def _excuse(self, cluster: Cluster, error: AssertionError) -> str | None:
         """What, other than Slurm's handling of GPUs, may have made the test fail."""
@@ -110,9 +134,7 @@ class Trial:
             if relies_on_idle_nodes and clusters_of(self.item.config).is_attached:
                 nodes = [node.name for node in self.nodes]
                 if visitors := cluster.roster.visitors(nodes, lately=True):
-                    return (
-                        f"job {visitors[0]}, which is not this test's, came to {', '.join(nodes)}"
-                    )
+                    return f"job {visitors[0]}, not this test's, came to {', '.join(nodes)}"
         return None
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from atf.report import words
 from atf.report.model import Card, Check, Mark, Node, Outcome, Report, Shape, Verdict
 from atf.report.text import one_line
+from atf.slurm import hostlist
 
 _JUDGED = (Outcome.RIGHT, Outcome.WRONG, Outcome.KNOWN_DEFECT)
 
@@ -66,7 +67,20 @@ def _checks(old: Report, new: Report) -> Iterator[Change]:
             continue
         if group := _group(was, now):
             why = one_line(words.gist(now), 160) if now else ""
+            if group is Group.STILL_WRONG and (nodes := _newly_named(was, now, old, new)):
+                group, why = Group.REGRESSION, f"now also about {hostlist.compress(nodes)}"
             yield Change(group, _state(was), _state(now), why, check=check_id)
+
+
+def _newly_named(was: Check | None, now: Check | None, old: Report, new: Report) -> list[str]:
+    """A check of all nodes that stays wrong must not hide one more node."""
+    if not (
+        was and now and old.site and new.site and (now.visits_every_node or now.is_of_site_toml)
+    ):
+        return []
+    nodes = {node.name: node for node in (*old.site.nodes, *new.site.nodes)}
+    fresh = hostlist.named_in(now.message) - hostlist.named_in(was.message)
+    return [name for name, node in nodes.items() if name in fresh and not node.acknowledged]
 
 
 def _found_all_busy(report: Report, check: Check | None) -> bool:

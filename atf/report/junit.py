@@ -21,7 +21,9 @@ def render(report: Report) -> str:
     root = Element("testsuites")
     suite = SubElement(root, "testsuite", name="slurm-atf", timestamp=report.started)
     properties = SubElement(suite, "properties")
-    for name, value in ("verdict", report.verdict.value), ("cluster", words.cluster(report)):
+    facts = [("verdict", report.verdict.value), ("cluster", words.cluster(report))]
+    facts += [("warning", text) for text in report.warnings]
+    for name, value in [*facts, *(("note", text) for text in report.remarks)]:
         SubElement(properties, "property", name=name, value=value)
     for check in report.checks:
         module = check.module.removesuffix(".py").replace("/", ".")

@@ -158,6 +158,10 @@ class Check:
         return self.module == "testsuite/test_every_node.py"
 
     @property
+    def is_of_site_toml(self) -> bool:
+        return self.module == "testsuite/test_expected.py"
+
+    @property
     def name(self) -> str:
         return self.id.partition("::")[2]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 import os
 from collections.abc import Generator
+from typing import Any
 
 import pytest
 
@@ -18,6 +19,7 @@ from atf.report.recording import plan_of
 from atf.report.results import Results
 from atf.report.text import one_line
 
+_PROGRESS_MARKS = 60
 _LISTINGS = ("help", "markers", "showfixtures", "show_fixtures_per_test", "cacheshow")
 _DRY_RUNS = ("collectonly", "setuponly", "setupplan")
 
@@ -26,6 +28,9 @@ class _Verdict:
     def __init__(self, config: pytest.Config) -> None:
         self._started = datetime.datetime.now(datetime.timezone.utc)
         self._folder = path(config, "report")
+        self._is_brief = config.getoption("atf_command") and config.getoption("tbstyle") == "no"
+        self._session: pytest.Session | None = None
+        self._ended = 0
         self._metrics = path(config, "metrics")
         self._earlier = past.Earlier()
         self._report: Report | None = None
@@ -40,6 +45,22 @@ class _Verdict:
         self._max_age = past.parse_age(text) if (text := setting(config, "max_age")) else None
         if self._metrics and not os.access(self._metrics.parent, os.W_OK):
             raise BadInput(f"--atf-metrics: cannot write in {self._metrics.parent}")
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self, session: pytest.Session) -> None:
+        self._session = session
+
+    def pytest_runtest_logfinish(self) -> None:
+        self._ended += 1
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_report_teststatus(self, report: pytest.TestReport) -> Generator[None, Any, Any]:
+        """Thins out the progress of a long run to one line. Every failure shows."""
+        category, letter, word = yield
+        if self._is_brief and self._session and not report.failed:
+            tests_per_mark = 1 + self._session.testscollected // _PROGRESS_MARKS
+            letter = "" if self._ended % tests_per_mark else letter
+        return category, letter, word
 
     # After the clusters are closed, and before the terminal's summary.
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -72,9 +93,7 @@ class _Verdict:
         if not (report := self._report):
             return
         terminalreporter.section(one_line(f"atf verdict: {words.cluster(report)}", 200))
-        config = terminalreporter.config
-        is_brief = config.getoption("atf_command") and config.getoption("tbstyle") == "no"
-        for line, colour in terminal.details(report, is_brief=is_brief):
+        for line, colour in terminal.details(report, is_brief=self._is_brief):
             terminalreporter.write_line(line, **({colour: True} if colour else {}))
         if self._whereabouts:
             terminalreporter.write_line(f"Report: {self._whereabouts}")

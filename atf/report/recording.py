@@ -17,7 +17,6 @@ from atf.defects import KnownDefect
 from atf.errors import AtfError, CannotRun, CouldNotCheck, NotApplicable
 from atf.plugin.collect import is_check
 from atf.plugin.options import setting
-from atf.plugin.outcome import unaccepted
 from atf.plugin.run import is_worker
 from atf.plugin.trial import trial_of
 from atf.report import blame, evidence, grid, stored
@@ -68,7 +67,7 @@ def pytest_runtest_makereport(
 
     check = check_of(item)
     if isinstance(error, KnownDefect):
-        failing = vars(report)["atf_unaccepted"] = [each.id for each in unaccepted(item, error)]
+        failing = vars(report)["atf_unaccepted"] = [each.id for each in trial.failing(error)]
         met = dict.fromkeys([*failing, *(each.id for each in error.defects)])
         check.defect, *check.other_defects = met
     check.outcome, check.message = _outcome(report, error), _message(report, error)

@@ -13,9 +13,9 @@ from atf.report.text import one_line
 Line = tuple[str, str]
 """Text and its colour, which may be empty."""
 
-_FEW = 3
+_FEW = 2
 _MOST_LISTED = 5
-_MOST_DEFECTS = 12
+_MOST_DEFECTS = 16
 _WIDTH = 160
 _JOB_ID = re.compile(r"\b(job|step|by|and) [0-9][0-9._+]*")
 _COLOURS = {Verdict.PASSED: "green", Verdict.FAILED: "red"}

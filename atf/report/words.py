@@ -24,8 +24,6 @@ from atf.report.model import (
 )
 from atf.slurm import hostlist
 
-_ABOUT_SITE_TOML = "testsuite/test_expected.py"
-
 
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
@@ -124,14 +122,16 @@ def advice(check: Check, report: Report) -> str:
         nodes = hostlist.compress(list(evidence.wrong_gpus))
         return f"Keep jobs off {nodes}, and look at the cards, gres.conf and Prolog there."
     errors = [each for each in bearing_on(check, report.findings) if each.severity == "error"]
-    named = [each for each in errors if any(node in check.message for node in each.nodes)]
-    for finding in named or (errors if evidence.nodes else []):
+    named = [each for each in errors if hostlist.named_in(check.message) & set(each.nodes)]
+    for finding in named or [each for each in errors if evidence.nodes and not each.nodes]:
+        if finding.id == "node-out":
+            return f"{finding.fix} Until then, it can be listed under [out] in site.toml."
         return f"The doctor found {finding.id}, which may be the cause. {finding.fix}"
     if evidence.blame is Blame.CLUSTER:
         return "Look at what the nodes share: slurm.conf, gres.conf, the Prologs, the image."
-    if evidence.gpus_in_doubt and report.kind is Kind.ATTACHED and not report.visited_every_node:
+    if evidence.rules_broken and report.kind is Kind.ATTACHED and not report.visited_every_node:
         return "Add --atf-every-node, which compares like nodes."
-    if check.module == _ABOUT_SITE_TOML:
+    if check.is_of_site_toml:
         return "Mend the cluster. If the change is meant, correct site.toml."
     return "Repeat this check alone, and read its commands and job records."
 

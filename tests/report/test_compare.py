@@ -188,3 +188,13 @@ def test_a_killed_run_keeps_the_ages_and_another_cluster_adds_none(tmp_path):
     assert words.last_right(last) == ["n1 GPU 0: 3 days ago"]
     (other := night(5, n1="b")).site.cluster_name = "vega"
     assert [each.last_right for each in carried_on(tmp_path, other).past] == [None]
+
+
+def test_a_check_of_every_node_that_stays_wrong_alarms_on_one_more_node(compare):
+    old, new = night(1, n1="+", n2="+"), night(2, n1="+", n2="+")
+    for report, message in ((old, "n1: job 7 is no client"), (new, "n1: job 9 is no client")):
+        report.checks[0].outcome, report.checks[0].message = Outcome.WRONG, message
+    assert compare(old, new).exit_code == 0
+    new.checks[0].message = "n[1-2]: job 9 is no client"
+    result = compare(old, new)
+    assert (result.exit_code, "now also about n2" in result.output) == (1, True)
