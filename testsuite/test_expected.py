@@ -103,6 +103,8 @@ def test_policy_holds(cluster, policy):
     """A request, sent as a user would, is refused with the site's words or gets what it says."""
     if policy is None:
         raise NotApplicable("the file of --atf-expect has no policies")
+    if cluster.provider.site.free_gpus and not policy.refused:
+        raise NotApplicable("its job might wait, and delay somebody, under --atf-free-gpus")
     with reaching(cluster, policy) as there:
         job, refusal = submitted(there, policy)
         if policy.refused:

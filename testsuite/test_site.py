@@ -1,5 +1,7 @@
 """The quick acceptance of any GPU site, with the jobs that its users send."""
 
+import itertools
+
 import pytest
 
 from atf import NotApplicable, Refused, Wrong, needs
@@ -43,6 +45,17 @@ def started(cluster, node, command="srun"):
             raise
         complaint = error
     raise Wrong(f"no job of --gres=gpu:1 starts on {node}. {why_few_fit(node)} {complaint}")
+
+
+def starts(job):
+    try:
+        job.started()
+    except Refused:
+        raise
+    except Wrong:
+        if job.has_run:
+            raise
+    return job.has_run
 
 
 def with_doubtful_kinds(cluster, node, is_doubtful, **what):
@@ -95,7 +108,8 @@ def test_plain_job_gets_the_default_cpus_and_memory(cluster, node):
 
     default = limits.default_cpus(node)
     # Slurm may count whole cores or only the threads asked for, and adds CPUs for memory's sake.
-    counts = {default.amount, max(1, limits.amount(node, "DefCpuPerGPU"))}
+    asked = max(1, limits.amount(node, "DefCpuPerGPU"))
+    counts = {default.amount, asked, asked + -asked % node.threads}
     is_raised = limits.amount(node, "MaxMemPerCPU") and cpus > default.amount
     gpus = {1, len(job.allocation.gpus)}
     amounts = [d for c in {cpus, *counts} for g in gpus for d in limits.default_memory(node, c, g)]
@@ -133,10 +147,11 @@ def test_as_many_plain_jobs_fit_as_there_are_gpus(cluster, node):
         if takes_all_memory(each) and first.allocation.memory >= each.memory:
             warn_of_memory(cluster)
             raise NotApplicable("with no default for memory, the first job takes all of it")
-        jobs = [first, *(plain_job(cluster, each) for _ in each.gpus[1:])]
-        if any(job.is_waiting() for job in jobs):
+        # In order, so that the first one that finds no room is at the head of the queue.
+        jobs = [first, *(plain_job(cluster, each, "sbatch") for _ in each.gpus[1:])]
+        if (fitting := len(list(itertools.takewhile(starts, jobs)))) < len(jobs):
             raise Wrong(
-                f"fewer jobs of --gres=gpu:1 fit on {each} than its {len(each.gpus)} GPUs. "
+                f"only {fitting} jobs of --gres=gpu:1 fit on {each}, which has {len(jobs)} GPUs. "
                 + why_few_fit(each)
             )
 

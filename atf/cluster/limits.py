@@ -57,7 +57,10 @@ def default_cpus(node: Node, gpus: int = 1) -> Default:
     each = amount(node, "DefCpuPerGPU")
     unit = node.cpus // node.sockets if node.is_given_by_socket else node.threads
     setting = f"DefCpuPerGPU={each}" if each else "CR_Socket" * node.is_given_by_socket
-    return Default(-(-max(1, each * gpus) // unit) * unit, setting)
+    cpus = max(1, each * gpus)
+    if each and node.has_setting("SelectTypeParameters", "CR_ONE_TASK_PER_CORE"):
+        cpus *= node.threads
+    return Default(-(-cpus // unit) * unit, setting)
 
 
 def default_memory(node: Node, cpus: int, gpus: int = 1) -> list[Default]:

@@ -97,6 +97,17 @@ HEALTHY = [
         least_right=9,
     ),
     site(
+        "memory by the GPU, and a task a core",
+        nodes=(NodeShape(1, "gpu:2", cpus=16, threads=2),),
+        settings={
+            "SelectTypeParameters": "CR_Core_Memory,CR_ONE_TASK_PER_CORE",
+            "DefCpuPerGPU": "3",
+            "DefMemPerGPU": "3000",
+        },
+        arguments=("-k", "plain_job"),
+        least_right=3,
+    ),
+    site(
         "no default for memory",
         "Set DefMemPerCPU or DefMemPerGPU",
         settings=MEMORY,
@@ -184,7 +195,7 @@ FAULTY = [
     ),
     site(
         "a default that strands GPUs",
-        "fewer jobs of --gres=gpu:1 fit on n2 than its 4 GPUs. With DefCpuPerGPU=3",
+        "only 2 jobs of --gres=gpu:1 fit on n2, which has 4 GPUs. With DefCpuPerGPU=3",
         settings={**SOUND, "DefCpuPerGPU": "3"},
         arguments=("-k", "as_many"),
         status=1,
