@@ -108,7 +108,9 @@ def test_steps_under_salloc_see_their_own_percentage(cluster, node, whole):
 @needs(gpus=2, jobs=2, having=EVERY_GPU_SHARED)
 def test_gpu_job_and_mps_job_run_at_once_on_different_devices(cluster, node, whole):
     """An MPS job that is submitted from inside a GPU job runs beside it, on another GPU."""
-    gpu_job = cluster.srun(gres="gpu:1", node=node).started()
+    # srun is quicker, but its task would find no sbatch in a site's container.
+    submit = cluster.sbatch if cluster.provider.site.container else cluster.srun
+    gpu_job = submit(gres="gpu:1", node=node).started()
     mps_job = cluster.sbatch(gres=f"mps:{whole}", node=node, inside=gpu_job).started()
 
     assert [gpu_job.state, mps_job.state] == ["RUNNING", "RUNNING"]

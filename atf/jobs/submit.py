@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Callable, Sequence
 
 from atf.cluster.polling import ticks
-from atf.errors import BadInput, CouldNotCheck, NotApplicable
+from atf.errors import BadInput, CouldNotCheck
 from atf.jobs.gate import Gate
 from atf.jobs.holder import SHOW_AND_HOLD
 from atf.jobs.job import Job
@@ -26,8 +26,6 @@ _LATE_SECONDS = 2
 
 
 def batch(roster: Roster, request: Request, inside: Job | None, *, as_typed: bool) -> Job:
-    if inside and inside.command == "srun" and roster.provider.site.container:
-        raise NotApplicable("a task in a container has no sbatch to submit with")
     job = _new_job(roster, "sbatch", request, as_typed=as_typed)
     script = f"exec {shlex.join(job.gate.argv)}"
     job.identify(_sbatch(roster, [job], lambda: _arguments(roster, job), script, inside=inside))

@@ -127,7 +127,7 @@ HEALTHY = [
     site(
         "blocks",
         since=(23, 11),
-        **connected("block", "BlockName=a Nodes=n[1-2]", "BlockName=b Nodes=n3", "BlockSizes=2"),
+        **connected("block", "BlockName=a Nodes=n[1-2]", "BlockName=b Nodes=n3", "BlockSizes=1"),
     ),
     site(
         "a filter that talks of accounts",
