@@ -24,6 +24,7 @@ _COMMANDS = "sacct|salloc|sbatch|scancel|scontrol|sinfo|squeue|srun"
 _RUN = (
     "docker", "run", "--rm", "--init", "--network=none", "--security-opt=no-new-privileges",
     "--user=tester", "--ulimit=nofile=8192", "--tmpfs=/tmp:exec,mode=1777",
+    "--tmpfs=/root:mode=755",  # or nothing mounted below it could be read
 )  # fmt: skip
 
 

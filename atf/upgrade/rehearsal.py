@@ -9,6 +9,7 @@ from pathlib import Path
 from atf.doctor import diagnose
 from atf.doctor.finding import Diagnosis, Finding
 from atf.doctor.loading.complaints import DEFUNCT
+from atf.doctor.loading.plugins import root_of
 from atf.errors import AtfError, CouldNotCheck
 from atf.explore import contrast
 from atf.sandbox.programs import Programs
@@ -43,7 +44,7 @@ def rehearse(conf: Path, old: Side, new: Side) -> Iterator[Answer]:
     except AtfError as error:
         yield from (it.left_open(error) for it in (jobs, users))
         return
-    prefixes = prefix_of(old.programs), prefix_of(new.programs)
+    prefixes = root_of(old.programs), root_of(new.programs)
     try:
         if hop.is_against:
             jobs.left_open("the new controller does not start on the old one's state.")
@@ -53,7 +54,9 @@ def rehearse(conf: Path, old: Side, new: Side) -> Iterator[Answer]:
         jobs.left_open(error)
     yield jobs
     try:
-        changes.describe(users, *(contrast.answers(twin, prefix) for prefix in prefixes))
+        # The new one first, which is the likelier to turn the twin down.
+        tomorrow, today = (contrast.answers(twin, prefix) for prefix in reversed(prefixes))
+        changes.describe(users, today, tomorrow)
     except AtfError as error:
         users.left_open(error)
     yield users
@@ -105,9 +108,3 @@ def _identity(finding: Finding) -> object:
 
 def _defects(diagnosis: Diagnosis) -> set[str]:
     return {it.defect for it in (*diagnosis.findings, *diagnosis.defects) if it.defect}
-
-
-def prefix_of(programs: Programs) -> Path:
-    """Installed programs have one too: the folder above their `sbin` or `usr/sbin`."""
-    above = programs.paths["slurmd"].parent.parent
-    return programs.prefix or (above.parent if above.name == "usr" else above)

@@ -1,6 +1,10 @@
-"""The recipe of docs/rehearsal.md: the same files on today's Slurm and on the next."""
+"""`atf upgrade` between real releases, with each one's programs from its image."""
+
+import subprocess
 
 import pytest
+
+from tests.harness import ATF
 
 SLURM_CONF = """\
 ClusterName=site
@@ -15,32 +19,31 @@ PartitionName=gpu Nodes=ALL Default=YES
 
 
 @pytest.fixture
-def rehearse(docker_run, tmp_path):
-    def rehearse(version, cores, results):
+def upgrade(tmp_path):
+    def upgrade(old, new, cores, cgroup):
         site = tmp_path / "site"
-        site.mkdir(mode=0o755, exist_ok=True)
+        site.mkdir(mode=0o755)
         (site / "slurm.conf").write_text(SLURM_CONF)
         (site / "gres.conf").write_text(f"Name=gpu Type=a100 File=/dev/nvidia[0-1] Cores={cores}\n")
-        done = docker_run(
-            *("--slurm", version, "--sandbox", "--mount", site, "--results", tmp_path / results),
-            *("--atf-like=/mnt", "testsuite/test_mps.py", "-m", "smoke"),
-        )
-        return done.returncode, done.stdout + done.stderr
+        (site / "cgroup.conf").write_text(cgroup)
+        argv = [*ATF, "upgrade", "--conf", site, "--from", old, "--to", new]
+        done = subprocess.run(argv, capture_output=True, text=True)
+        return done.returncode, " ".join((done.stdout + done.stderr).split())
 
-    return rehearse
+    return upgrade
 
 
-def test_half_a_socket_works_on_22_05_and_stops_24_11(rehearse):
-    status, output = rehearse("22.05", "0-1", "now")
-    assert status == 0, output
-    assert "7 passed" in output
-    assert "Prolog" in output.partition("left out of the twin")[2]
-
-    status, output = rehearse("24.11", "0-1", "next")
+def test_all_that_would_take_a_site_down_from_22_05_to_24_11(upgrade):
+    status, output = upgrade("22.05", "24.11", "0-1", "ConstrainKmemSpace=no\nCgroupAutomount=no\n")
     assert status == 1, output
-    assert "core specification 0-1 for node n1 doesn't match socket boundaries" in output
-    assert "/mnt/gres.conf:1: error: cores-part-socket\n  nodes: gpu[01-20]\n" in output
+    assert "Go through 23.11" in output
+    assert "site/cgroup.conf:1: error: syntax" in output
+    assert "site/cgroup.conf:2: warning: defunct" in output
+    assert "site/gres.conf:1: error: cores-part-socket nodes: gpu[01-20]" in output
 
-    status, output = rehearse("24.11", "0-3", "fixed")
+
+def test_jobs_survive_from_24_11_to_26_05(upgrade):
+    status, output = upgrade("24.11", "26.05", "0-3", "ConstrainDevices=yes\n")
     assert status == 0, output
-    assert "7 passed" in output
+    assert "Yes. The controller and then the nodes were upgraded under 2 running" in output
+    assert "Prolog" in output.partition("which leaves out")[2]

@@ -11,6 +11,7 @@ import pytest
 
 from atf.doctor import diagnose
 from atf.doctor.loading import daemons, muffled
+from atf.doctor.loading.plugins import folder_of
 from atf.sandbox import programs
 from atf.slurm.releases import NEWEST, OLDEST
 from tests.doctor.conftest import listed
@@ -71,6 +72,11 @@ def test_every_fault_is_found_in_one_run_with_its_line_and_slurms_words(edited):
         (["slurm.conf: AccountingStorageTRES=gres/gpu"], "tres-untracked slurm.conf:11"),
         ([DATABASE, BILLED], "tres-untracked slurm.conf:10"),
         (["SlurmctldHost=head.invalid -> #"], "daemon-stops"),
+        (["slurm.conf: SlurmctldHost=b\nSallocDefaultCommand=sh"], "daemon-stops slurm.conf:12"),
+        (
+            ["slurm.conf: PreemptType=preempt/partition_prio\nPreemptMode=SUSPEND"],
+            "daemon-stops slurm.conf:12",
+        ),
         (["slurm.conf: NodeName=b2"], "duplicate-node slurm.conf:11"),
     ],
 )
@@ -150,7 +156,7 @@ def test_a_plugin_of_the_sites_is_never_opened(edited, tmp_path):
     """Slurm would stop on this one, which is no library."""
     plugins = tmp_path / "lib/slurm"
     shutil.copytree(
-        daemons.plugin_dir(programs.provide()),
+        folder_of(programs.provide()),
         plugins,
         copy_function=lambda a, b: Path(b).symlink_to(a),
     )

@@ -5,10 +5,10 @@ from click.testing import CliRunner
 
 from atf.cli import main
 from atf.cluster.shape import NodeShape, Shape
+from atf.doctor.loading.plugins import root_of
 from atf.sandbox import programs
 from atf.sandbox.provider import Sandbox
 from atf.upgrade import images, survival
-from atf.upgrade.rehearsal import prefix_of
 from atf.upgrade.verdict import Answer
 from tests.doctor.conftest import edited  # noqa: F401
 
@@ -28,7 +28,7 @@ def test_where_nothing_changes_it_is_a_go_with_no_difference(edited):  # noqa: F
 
 
 def rehearsed(gres):
-    answer, prefix = Answer(""), prefix_of(programs.provide())
+    answer, prefix = Answer(""), root_of(programs.provide())
     survival.rehearse(answer, Shape((NodeShape(gres=gres),)), prefix, prefix, ())
     return answer
 

@@ -50,7 +50,7 @@ _RECORDS = {
         State ThreadsPerCore TmpDisk Weight""",
     "partitionname": f"""PartitionName {_SIZES} Alternate CpuBind Default DefaultTime Exclusive
         ExclusiveUser GraceTime Hidden LLN MaxCPUsPerNode MaxCPUsPerSocket MaxNodes MaxTime MinNodes
-        Nodes OverSubscribe OverTimeLimit PreemptMode Priority PriorityJobFactor PriorityTier
+        Nodes OverSubscribe OverTimeLimit PreemptMode Priority PriorityJobFactor PriorityTier QOS
         SelectTypeParameters Shared State TRESBillingWeights""",
     "nodeset": "NodeSet Feature Nodes",
     "downnodes": "DownNodes State",
@@ -59,7 +59,13 @@ _RECORDS = {
     "blocksizes": "BlockSizes",
 }
 _KEYS = {kind: set(keys.lower().split()) for kind, keys in {"": _CLUSTER, **_RECORDS}.items()}
-_NEED_A_DATABASE = ("accountingstorageenforce", "accountingstoragetres", "priorityusageresetperiod")
+_NEED_A_DATABASE = (
+    "accountingstorageenforce",
+    "accountingstoragetres",
+    "priorityusageresetperiod",
+    "qos",
+)
+_JUDGED_BY_NAME = ("accounting_storage/mysql", "job_container/tmpfs", "namespace/tmpfs")
 
 _PLAIN = r"[\w.,:=+@/\[\]() -]+"
 _NUMBER = r"[0-9.]+[kmgt]?|unlimited|infinite"
@@ -97,12 +103,16 @@ def _is_allowed(line: Line, key: str, value: str) -> bool:
 def _neutral(line: Line, key: str, value: str) -> str:
     if _is_allowed(line, key, value):
         return value
+    if value in _JUDGED_BY_NAME:
+        return value
     if fits(_YES_OR_NO, value):
         return "no"
     if fits(_NUMBER, value):
         return value if key.lower() == "fastschedule" else "1"  # there the value decides
     options = [word for word in value.split(",") if fits(r"[a-z_]+", word)]
-    return ",".join(options) if options and fits(_LIST_OF_OPTIONS, key) else STAND_IN
+    if options and fits(_LIST_OF_OPTIONS, key):
+        return ",".join(options)
+    return f"{STAND_IN}{line.place.line}"  # Slurm reads no further if two controllers are one
 
 
 def _runnable(line: Line, key: str, value: str, conf: SlurmConf) -> str:
@@ -130,7 +140,7 @@ def _runnable(line: Line, key: str, value: str, conf: SlurmConf) -> str:
 def _addresses(line: Line) -> Iterator[tuple[str, str]]:
     """Without NodeAddr, slurmctld would call each node by its name."""
     if line.kind == "nodename" and line.pairs[0][1].upper() != "DEFAULT":
-        yield (
-            "NodeAddr",
-            ",".join("127.0.0.1" for _ in conffile.names(line.pairs[0][1], line.place)),
-        )
+        # As many as the site has, since Slurm may stop on too few.
+        given = {key.lower(): value for key, value in line.pairs}
+        names = conffile.names(given.get("nodeaddr") or given["nodename"], line.place)
+        yield "NodeAddr", ",".join("127.0.0.1" for _ in names)

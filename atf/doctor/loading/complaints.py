@@ -51,6 +51,7 @@ _READINGS = (
         "AccountingStorageTRES",
     ),
     _Reading(r"Invalid node names in partition", STOPS, "Define each node that Nodes= names."),
+    _Reading(r"NodeAddr", STOPS, "Give as many addresses as names.", "NodeAddr"),
     _Reading(r"Duplicated Node", DUPLICATE_NODE, "Define each node once."),
     _Reading(r"select/cons_", SELECT_TYPE, "Set SelectType=select/cons_tres.", "SelectType"),
     _Reading(r"", STOPS, "Correct what Slurm names."),
@@ -113,11 +114,21 @@ def suspects(said: str, lines: list[Line]) -> list[Suspect]:
     return sorted(scores, key=scores.__getitem__)[::-1]
 
 
+def follows_from(removed: Iterable[Suspect], said: str, culprit: Suspect | None) -> bool:
+    """Whether a complaint may be of our making, since we took out a key that went with this one."""
+    if re.search(_UNREADABLE, said) or not culprit:
+        return False
+    others = (it for it in removed if it.key.lower() != culprit.key.lower())
+    return any(
+        it.key.lower() in _words(said) or it.line.place == culprit.line.place for it in others
+    )
+
+
 def finding(said: str, suspect: Suspect | None, who: str) -> Finding:
     _, kind, fix, _ = _reading(said)
     cause = f"{who} stops on {f'{suspect.key}= in this line' if suspect else 'these files'}."
     found = kind.stopper(suspect.line.place if suspect else None, cause, fix)
-    return dataclasses.replace(found, slurm_says=said.replace(STAND_IN, "..."))
+    return dataclasses.replace(found, slurm_says=re.sub(rf"{STAND_IN}\d*", "...", said))
 
 
 def _worth_reading(outcome: Outcome) -> list[str]:
@@ -130,4 +141,4 @@ def _reading(said: str) -> _Reading:
 
 def _words(text: str) -> set[str]:
     words = re.findall(r"[\w/]+(?:[.:-]\w+)*", text.lower())
-    return {word for word in words if not word.isdecimal()} - {"no", STAND_IN}
+    return {word for word in words if not re.fullmatch(rf"no|\d+|{STAND_IN}\d*", word)}

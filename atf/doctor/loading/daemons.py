@@ -19,7 +19,7 @@ from atf.cluster.polling import happens, ticks
 from atf.cluster.shape import NodeShape, Shape
 from atf.conf.conffile import Line, Place
 from atf.conf.slurmconf import SlurmConf
-from atf.doctor.loading import allowed, muffled
+from atf.doctor.loading import allowed, muffled, plugins
 from atf.errors import CouldNotCheck
 from atf.sandbox import files, network
 from atf.sandbox.control import start_munge
@@ -172,20 +172,11 @@ class Daemons:
         """Slurm opens every plugin of a kind when it misses one, so the site's must be absent."""
         folder = self._folder / "plugins"
         folder.mkdir()
-        for path in plugin_dir(self._programs).glob("*.so"):
+        for path in plugins.folder_of(self._programs).glob("*.so"):
             kind, _, name = path.stem.partition("_")
             if name in allowed.PLUGINS.get(kind, (name,)):
                 (folder / path.name).symlink_to(path)
         return str(folder)
-
-
-def plugin_dir(programs: Programs) -> Path:
-    root = programs.paths["slurmd"].resolve().parent.parent
-    if found := programs.plugin_dir or dataclasses.replace(programs, prefix=root).plugin_dir:
-        return found
-    if found := dataclasses.replace(programs, prefix=root.parent).plugin_dir:
-        return found
-    raise CouldNotCheck(f"there are no plugins of Slurm's under {root}")
 
 
 def _text(lines: Iterable[Line]) -> str:

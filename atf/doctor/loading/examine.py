@@ -5,36 +5,22 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from atf.conf.conffile import Line, Malformed
 from atf.conf.siteconf import NodeGroup, SiteConf
 from atf.doctor.files import malformed
-from atf.doctor.finding import Finding, Kind
-from atf.doctor.loading import allowed, complaints
+from atf.doctor.finding import Finding
+from atf.doctor.loading import allowed, complaints, plugins
 from atf.doctor.loading.complaints import Suspect
-from atf.doctor.loading.daemons import ANY_NODE, ANY_PARTITION, Daemons, Outcome, plugin_dir
+from atf.doctor.loading.daemons import ANY_NODE, ANY_PARTITION, Daemons, Outcome
 from atf.errors import BadInput, CouldNotCheck
 from atf.sandbox import twin_nodes
 from atf.sandbox.programs import Programs
 from atf.slurm import hostlist
-from atf.slurm.releases import has_plugin
-
-NO_PLUGIN = Kind("no-such-plugin", "a plugin that this release does not have: daemons do not start")
 
 _MOST_FAULTS, _MOST_SUSPECTS, _MOST_KINDS_OF_NODE = 60, 6, 64
-# Every build has all of Slurm's plugins of these kinds, whichever libraries it was built with.
-_ALWAYS_BUILT = {
-    "AccountingStorageType": "accounting_storage",
-    "JobAcctGatherType": "jobacct_gather",
-    "PreemptType": "preempt",
-    "PriorityType": "priority",
-    "ProctrackType": "proctrack",
-    "SchedulerType": "sched",
-    "SelectType": "select",
-    "TaskPlugin": "task",
-}
 _FILES_OF_PLUGINS = (
     "acct_gather.conf", "burst_buffer.conf", "helpers.conf", "job_container.conf", "mpi.conf",
     "namespace.yaml", "oci.conf", "plugstack.conf", "slurmdbd.conf", "topology.yaml",
@@ -54,7 +40,7 @@ def load(site: SiteConf, programs: Programs, broken: Collection[str] = ()) -> Lo
     """`broken` are the nodes whose slurmd is known to stop."""
     loading = Loading()
     try:
-        loading.findings += _plugins(site, programs)
+        loading.findings += plugins.check(site, programs)
         with contextlib.ExitStack() as cleanup:
             _Examination(site, programs, Daemons(programs, cleanup), loading).run(broken)
     except CouldNotCheck as error:
@@ -86,6 +72,8 @@ class _Examination:
             if (pairs := tuple(pair for pair in line.pairs if (line.place, pair[0]) in known))
         ]
         has_topology = conf.value("TopologyPlugin").endswith(("tree", "block"))
+        if has_topology and not any(map(self.site.has_file, ("topology.conf", "topology.yaml"))):
+            self.loading.unread.append("topology.conf is not here, and slurmctld needs it")
         topology = self._read("topology.conf") if has_topology else []
         lines = allowed.to_be_run([*lines, *topology], conf)
         lines += [ANY_PARTITION] * bool(conf.partitions)  # in case each of theirs has to go
@@ -137,6 +125,7 @@ class _Examination:
             )
 
         outcome = outcome_of(lines)
+        removed: list[Suspect] = []
         for _ in range(_MOST_FAULTS):
             findings += complaints.defunct(outcome, lines, version)
             if not (said := complaint_of(outcome)):
@@ -151,11 +140,13 @@ class _Examination:
                     culprit = suspects[0]
                     break
             finding = complaints.finding(said, culprit, f"{who} of Slurm {version}")
-            findings.append(dataclasses.replace(finding, nodes=nodes))
+            if not complaints.follows_from(removed, said, culprit):
+                findings.append(dataclasses.replace(finding, nodes=nodes))
             if nodes:  # without a device, the next complaint would be of our making
                 return lines
             if not culprit or culprit.key.lower() in ("clustername", "nodename"):
                 break
+            removed.append(culprit)
         raise CouldNotCheck("it stopped on the faults above, and there may be more")
 
     def _read(self, name: str) -> list[Line]:
@@ -176,18 +167,3 @@ def _gres(group: NodeGroup) -> list[Line]:
     except BadInput as error:
         raise CouldNotCheck(str(error)) from None
     return [Line(tuple(it for it in line.pairs if it[0] != "Cores"), line.place) for line in lines]
-
-
-def _plugins(site: SiteConf, programs: Programs) -> Iterator[Finding]:
-    """Looks for the files of the plugins that the copy does not load."""
-    folder, version = plugin_dir(programs), programs.version
-    for key, kind in _ALWAYS_BUILT.items():
-        for plugin in site.slurm.members(key):
-            name = plugin.removeprefix(f"{kind}/")
-            if name != "none" and f"{kind}_{name}.so" not in (it.name for it in folder.iterdir()):
-                yield NO_PLUGIN.stopper(
-                    site.slurm.place_of(key),
-                    f"Slurm {version} has no plugin {plugin}, so the daemons that need it stop.",
-                    f"Choose one that slurm.conf(5) names for {key}, or install yours.",
-                    sure=not (site.slurm.value("PluginDir") and has_plugin(version, plugin)),
-                )
