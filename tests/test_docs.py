@@ -6,7 +6,7 @@ import pytest
 
 from tests.harness import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_contract_has_a_row_for_each_statement_and_its_tests_exist():
