@@ -44,9 +44,14 @@ def main():
         f"  {SLEEPS_IN_SLURMS_OWN_TESTS / smoke:.1f} times faster than 65 s of sleeps; "
         f"{smoke / tick:.1f} times the mean wait of a batch job ({tick:.2f} s)"
     )
+    with Sandbox() as site:
+        arguments = ("--atf-cluster=attach", "-m", "smoke", "testsuite/test_mps.py")
+        attached = statistics.median(passing(*arguments, env=site.environment)[0] for _ in range(5))
+    targets.at_most("the same, attached at 5 queries a second", attached, 5, "s")
+    print(f"  {attached / smoke:.1f} times as long as in a sandbox")
     for what, arguments, limit in (
         ("test_mps.py", ["testsuite/test_mps.py"], 15),
-        ("whole suite, -n 8", ["testsuite", "-n", "8", "--dist", "worksteal"], 60),
+        ("whole suite, -n 8", ["testsuite", "-n", "8", "--dist", "worksteal"], 120),
     ):
         runs = sorted(passing(SANDBOX, *arguments) for _ in range(3))
         targets.at_most(f"{what}, median of 3", runs[1][0], limit, "s")

@@ -10,9 +10,9 @@ from atf.cluster import limits
 from atf.cluster.polling import Backoff, ticks
 from atf.errors import CannotRun
 from atf.jobs import neighbours
-from atf.jobs.pending import HOPELESS
 from atf.slurm import hostlist, queries
 from atf.slurm.gres import SHARED, total
+from atf.waits.pending import HOPELESS
 
 from .support import all_gpus
 

@@ -11,10 +11,10 @@ from atf.cluster import attached
 from atf.cluster.inventory import nodes_in
 from atf.conf.conffile import printable
 from atf.errors import BadInput
-from atf.jobs import pending
 from atf.slurm import queries
 from atf.slurm.commands import Slurm
 from atf.slurm.records import JobRecord
+from atf.waits import pending
 
 _MOST_CAUSES = 8
 _MOST_HOLDERS = 5

@@ -10,8 +10,8 @@ from atf.cluster.node import Node
 from atf.doctor import access, defaults
 from atf.doctor.finding import Finding, Kind
 from atf.doctor.live import Live
-from atf.jobs import pending
 from atf.slurm.gres import total
+from atf.waits import pending
 
 STRANDED = Kind("stranded-gpus", "idle GPUs beside which no CPU or memory is free, at this moment")
 

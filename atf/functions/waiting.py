@@ -11,10 +11,10 @@ from atf.cluster.polling import ticks
 from atf.cluster.sweep import own_jobs
 from atf.errors import Wrong
 from atf.functions import context
-from atf.jobs.pending import HOPELESS
 from atf.slurm import hostlist, queries
 from atf.slurm.commands import Slurm
 from atf.slurm.records import FINAL_STATES
+from atf.waits.pending import HOPELESS
 
 _T = TypeVar("_T")
 

@@ -6,11 +6,12 @@ import dataclasses
 from collections.abc import Iterable
 
 from atf.errors import CouldNotCheck, Forbidden, NotApplicable, Wrong
-from atf.jobs import neighbours, pending
+from atf.jobs import neighbours
 from atf.jobs.holder import Company, Holder
 from atf.jobs.state import Phase
 from atf.slurm import hostlist, queries
 from atf.slurm.records import FINAL_STATES, JobRecord, NodeRecord
+from atf.waits import pending
 
 _LAUNCH_TIMEOUT = 60
 # The first may have begun before the nodes were quiet. The second saw them as they are.

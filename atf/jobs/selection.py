@@ -9,11 +9,12 @@ from atf.cluster.node import Node
 from atf.cluster.polling import ticks
 from atf.cluster.provider import FIRST_LOOK, Provider
 from atf.errors import CannotRun, CouldNotCheck, Forbidden, Refused, WorkFolderUnseen
-from atf.jobs import neighbours, pending
+from atf.jobs import neighbours
 from atf.jobs.cluster import Cluster
 from atf.slurm import hostlist, queries
 from atf.slurm.gres import total
 from atf.slurm.records import NodeRecord
+from atf.waits import pending
 
 
 class _Sorted(NamedTuple):

@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 
 from atf.cluster import limits
 from atf.cluster.node import Node
-from atf.jobs.demand import Demand
 from atf.slurm import hostlist
 from atf.slurm.gres import SHARED, Allocation, total
 from atf.slurm.records import JobRecord
+from atf.waits.demand import Demand
 
 # Reasons that only an administrator can lift.
 HOPELESS = re.compile(
