@@ -4,6 +4,7 @@ import pytest
 
 from atf.defects import DEFECTS, find, is_harmful, unexcused, withdrawn
 from atf.defects.__main__ import page, run
+from atf.defects.record import Example
 from atf.errors import BadInput
 from atf.rules.holds import judge
 from atf.sandbox import programs
@@ -12,13 +13,24 @@ from atf.slurm.version import Version
 from tests.harness import ROOT
 from tests.test_rules import CONFINED, NODE, gpu, mps
 
+EXAMPLES = {name: each for name, each in DEFECTS.items() if isinstance(each.example, Example)}
+
 
 def test_page_is_written_from_the_records():
     stale = "run: python -m atf.defects > docs/known-defects.md"
     assert (ROOT / "docs/known-defects.md").read_text() == page(), stale
 
 
-@pytest.mark.parametrize("defect", DEFECTS.values(), ids=DEFECTS)
+def test_defect_without_commands_is_fixed_and_named_by_a_test():
+    suite = "".join(path.read_text() for path in (ROOT / "testsuite").glob("*.py"))
+    for defect in DEFECTS.values():
+        if defect.id not in EXAMPLES:
+            assert defect.gone_by
+            assert f"def {defect.example}(" in suite
+            assert f'"{defect.id}"' in suite
+
+
+@pytest.mark.parametrize("defect", EXAMPLES.values(), ids=EXAMPLES)
 def test_example_shows_the_defect_exactly_where_it_is_listed(defect):
     version, example = programs.provide().version, defect.example
     if example.needs and not supports(version, example.needs):

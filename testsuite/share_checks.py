@@ -11,6 +11,7 @@ from .support import (
     NO_STEP,
     NO_SUCH_NODE,
     ONE_GPU_PER_REQUEST,
+    OVERLAP,
     TWO_SHARES,
     case,
     due,
@@ -203,6 +204,7 @@ def share_checks(kind):
                 job.step(gres="gpu:1").started()
 
         @needs(cores=2)
+        @OVERLAP
         def test_overlapping_steps_do_not_use_up_shares(self, cluster, node):
             """Two steps with --overlap each have all of the job's shares, at once."""
             whole = node.shares_per_gpu(kind)

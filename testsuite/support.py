@@ -131,3 +131,14 @@ EQUALLY_NEAR = {
     )
 }
 DEVICE_VARIABLES = {"a variable for visible devices": lambda node: node.device_variables}
+
+
+def scontrol(cluster, *words):
+    """Changes something, and fails the test if Slurm will not."""
+    cluster.history.note(["scontrol", *words])
+    result = cluster.slurm.run(["scontrol", *words])
+    assert result.ok, result.stderr
+
+
+OVERLAP = needs(features=("GRES that --overlap shares",))
+COUNTS_CHECKED = needs(features=("checks of GRES counts under config_overrides",))

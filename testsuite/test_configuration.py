@@ -4,7 +4,7 @@ import pytest
 
 from atf import NodeShape, Refused, Shape, needs
 
-from .support import INVALID_GRES, NO_SUCH_NODE, sandbox_of
+from .support import COUNTS_CHECKED, INVALID_GRES, NO_SUCH_NODE, sandbox_of
 
 TWO_FILES = "Name=gpu File={dev}/gpu[0-1]"
 
@@ -29,6 +29,7 @@ def test_gpus_that_slurm_conf_does_not_name_are_not_given_out(launch):
         pytest.param(0, id="no-files", marks=beside_a_sound_node("gpu:4", "Name=gpu Count=4")),
     ],
 )
+@COUNTS_CHECKED
 def test_node_with_fewer_devices_than_configured_takes_no_jobs(cluster, found):
     """A node that reports fewer GPUs than slurm.conf says is drained. A GPU needs a file."""
     trouble = cluster.nodes["odd2"].record.trouble or "it takes jobs"

@@ -104,7 +104,8 @@ def test_largest_gpu_can_be_had_in_full(cluster, node, known_defect, exposed):
     job = cluster.sbatch(gres=f"mps:{most}", node=node)
 
     if exposed:
-        known_defect("share-of-larger-gpu-refused", shows=job.is_waiting())
+        is_held_off = is_refused(job, NO_SUCH_NODE) or job.is_waiting()
+        known_defect("share-of-larger-gpu-refused", shows=is_held_off)
     assert seen(job) == due(most, job, node)
 
 
@@ -116,11 +117,13 @@ def test_largest_gpu_can_be_had_in_full(cluster, node, known_defect, exposed):
     ],
 )
 @needs(alone=True, having={"a single GPU": lambda node: len(node.gpus) == 1})
-def test_exclusive_job_can_ask_for_shares(cluster, node, kind):
+def test_exclusive_job_can_ask_for_shares(cluster, node, known_defect, kind):
     """An idle node of one GPU grants an exclusive job the shares that it asks for."""
     job = cluster.salloc(gres=f"{kind}:1", exclusive=True, node=node)
 
+    known_defect("exclusive-share-step-refused", shows=job.allocation.gpus == (0,))
     assert job.allocation.kind == kind
+    assert job.step(ntasks=1).devices == (0,)
 
 
 @needs(

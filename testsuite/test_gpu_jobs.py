@@ -92,6 +92,7 @@ def test_gpus_per_task_gives_each_task_its_own_device(launch, node, typed, known
     devices = sorted(task.devices for task in job.work())
     if typed:
         known_defect("typed-gpus-per-task-hides-devices", shows=devices == [(), ()])
+        known_defect("typed-gpus-per-task-unbound", shows=devices == [job.allocation.gpus] * 2)
     assert devices == [(gpu,) for gpu in job.allocation.gpus]
 
 
@@ -188,6 +189,8 @@ def test_cpus_per_gpu_counts_the_gpus_of_all_types(cluster, node, known_defect):
     job = cluster.salloc(gres=gres, cpus_per_gpu=each, node=node)
 
     known_defect("cpus-per-gpu-refuses-several-types", shows=is_refused(job, NO_SUCH_NODE))
+    if len(job.allocation.cpus) == each:
+        known_defect("cpus-per-gpu-short-on-a-node", shows=True)
     assert len(job.allocation.cpus) >= 2 * each
 
 

@@ -6,6 +6,7 @@ from atf import Refused, needs
 
 from .support import (
     NO_STEP,
+    OVERLAP,
     TWO_SOCKETS,
     all_gpus,
     asking,
@@ -135,6 +136,7 @@ def test_exact_steps_run_side_by_side(allocate, node, typed):
     assert sorted(step.devices for step in steps) == [(gpu,) for gpu in job.allocation.gpus]
 
 
+@OVERLAP
 def test_overlapping_steps_see_the_same_devices(allocate, node, typed):
     """A step with --overlap shares the GPUs that another holds, and does not wait."""
     job = allocate(gres=f"gpu:{typed}2", node=node)
@@ -171,6 +173,7 @@ def test_gpus_per_task_on_a_step(allocate, node, typed, known_defect):
     devices = sorted(task.devices for task in step.tasks)
     if typed:
         known_defect("typed-gpus-per-task-hides-devices", shows=devices == [(), ()])
+        known_defect("typed-gpus-per-task-unbound", shows=devices == [job.allocation.gpus] * 2)
     assert devices == [(gpu,) for gpu in job.allocation.gpus]
 
 
@@ -184,12 +187,15 @@ def test_ntasks_per_gpu_on_a_step(allocate, node):
     assert sorted(task.devices for task in step.tasks) == expected
 
 
-@needs(cores=4, features=("an --exact implied by --cpus-per-gpu",))
-def test_cpus_per_gpu_on_a_step(allocate, node):
+@needs(cores=4)
+def test_cpus_per_gpu_on_a_step(allocate, node, known_defect):
     """A step's --cpus-per-gpu takes just those CPUs, so that another fits beside it."""
     each = 2 * node.threads
     job = allocate(gres="gpu:2", node=node, ntasks=2 * each)
-    steps = [job.step(gres="gpu:1", cpus_per_gpu=each, ntasks=1) for _ in "ab"]
+    steps = [job.step(gres="gpu:1", cpus_per_gpu=each, ntasks=1)]
+    has_all = steps[0].task.env["SLURM_CPUS_ON_NODE"] == str(len(job.allocation.cpus))
+    known_defect("step-cpus-per-gpu-ignored", shows=has_all)
+    steps.append(job.step(gres="gpu:1", cpus_per_gpu=each, ntasks=1))
 
     assert [step.task.env["SLURM_CPUS_ON_NODE"] for step in steps] == [str(each)] * 2
     assert sorted(step.devices for step in steps) == [(gpu,) for gpu in job.allocation.gpus]

@@ -23,6 +23,7 @@ def flagged(flags, *names):
     return case(
         names,
         id=flags or "no-flag",
+        features=("ZE_AFFINITY_MASK",) * (ZE in names),
         shape=sandbox_of("gpu:2", "Name=gpu File={dev}/gpu[0-1]" + f" Flags={flags}" * bool(flags)),
         having={
             f"device files and {flags or 'no flags'} in gres.conf": lambda node: (

@@ -209,6 +209,7 @@ def test_only_one_gpu_serves_mps_without_a_line_in_gres_conf(cluster, node, whol
     shape=sandbox_of(
         "gpu:2,mps:200", "Name=gpu File={dev}/gpu[0-1]", "Name=mps Count=200 Flags=all_sharing"
     ),
+    features=("Flags=all_sharing",),
     having=mps_line("Flags=all_sharing", has_flag),
 )
 def test_all_sharing_lets_every_gpu_serve_mps(cluster, node, whole):

@@ -3,8 +3,9 @@
 import pytest
 
 from atf import Refused, needs
+from atf.slurm import queries
 
-from .support import INVALID_GRES, NO_STEP, NO_SUCH_NODE, sandbox_of
+from .support import INVALID_GRES, NO_STEP, NO_SUCH_NODE, OVERLAP, sandbox_of
 
 pytestmark = needs(
     gpus=0,
@@ -107,3 +108,33 @@ def test_unknown_gres_is_refused(launch, node):
     """A GRES that is not in GresTypes is refused at submission."""
     with pytest.raises(Refused, match=INVALID_GRES):
         launch(gres="no_such_gres:1", node=node).started()
+
+
+@pytest.mark.parametrize("gres", ["fpga:1", "disk:fast:1", "Tape:1"])
+@needs(
+    shape=sandbox_of(
+        "fpga:2,disk:fast:2,Tape:2",
+        "Name=fpga File={dev}/fpga[0-1]",
+        "Name=disk Type=fast Count=2",
+        "Name=Tape Count=2",
+    ),
+    sandbox="GRES with a file, with a type, and with a capital",
+)
+@OVERLAP
+def test_other_gres_is_shown_as_used_and_comes_back(cluster, node, gres):
+    """The node counts it while a job has it, steps that overlap share it, and arrays run on."""
+    name = gres.partition(":")[0].lower()
+
+    def used():
+        items = queries.nodes(cluster.slurm)[node.name].gres_used
+        return sum(item.count for item in items if item.name.lower() == name)
+
+    jobs = cluster.array(3, gres=gres, node=node)
+    for step in [jobs[0].step(gres=gres, overlap=True) for _ in "ab"]:
+        step.started()
+    jobs[1].started()
+    assert (used(), jobs[2].has_run) == (2, False)
+
+    for job in jobs:
+        job.release()
+    assert used() == 0

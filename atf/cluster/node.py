@@ -139,7 +139,7 @@ class Node:
     def other_gres(self) -> list[Gres]:
         """All but GPUs and their shares. Empty where it is unknown which are `no_consume`."""
         gres = self.record.gres
-        if not supports(self._version, "no_consume in node records"):
+        if not self.supports("no_consume in node records"):
             gres = declared_gres(self.config, self.name)
         return [item for item in gres if item.name not in ("gpu", *SHARED)]
 
@@ -181,13 +181,13 @@ class Node:
         """The variables that must name a GPU job's devices, as far as that is known."""
         if self.gres_conf is None:
             return DEVICE_VARIABLES[:1]
-        has_intels = supports(self._version, "ZE_AFFINITY_MASK")
+        has_intels = self.supports("ZE_AFFINITY_MASK")
         named = self.gres_conf.device_variables(self.name)
         return tuple(name for name in named if has_intels or name != "ZE_AFFINITY_MASK")
 
-    @property
-    def _version(self) -> Version:
-        return Version.parse(self.config.get("slurm_version", str(NEWEST)))
+    def supports(self, feature: str) -> bool:
+        """Whether its cluster's release has a feature of `atf.slurm.releases`."""
+        return supports(Version.parse(self.config.get("slurm_version", str(NEWEST))), feature)
 
     def gres_lines(self, name: str) -> Sequence[GresLine] | None:
         """This node's lines for one GRES; None if gres.conf cannot be read from here."""

@@ -8,7 +8,18 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from atf.cluster.node import Node
-from atf.defects import binding, jobs, shares, sharing, steps, variables, withdrawn
+from atf.defects import (
+    amounts,
+    binding,
+    controller,
+    jobs,
+    shares,
+    sharing,
+    steps,
+    tasks,
+    variables,
+    withdrawn,
+)
 from atf.defects.case import Case
 from atf.defects.record import Defect, Trait
 from atf.errors import BadInput, Wrong
@@ -32,9 +43,12 @@ SUBJECTS = {
     "Whole and shared use": sharing.DEFECTS,
     "Shares": shares.DEFECTS,
     "Jobs": jobs.DEFECTS,
+    "Tasks": tasks.DEFECTS,
+    "CPUs and memory": amounts.DEFECTS,
     "Steps": steps.DEFECTS,
     "Variables": variables.DEFECTS,
     "Binding": binding.DEFECTS,
+    "The queue, records and restarts": controller.DEFECTS,
 }
 DEFECTS = {defect.id: defect for subject in SUBJECTS.values() for defect in subject}
 _BY_ID = {**DEFECTS, **{defect.id: defect for defect in withdrawn.DEFECTS}}

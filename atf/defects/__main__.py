@@ -54,22 +54,23 @@ def run(example: Example) -> Result:
 
 
 def _entry(defect: Defect) -> Iterator[str]:
-    assert defect.example
     first, last = defect.seen_on[0], defect.seen_on[-1]
     end = f"{'fixed in' if defect.fixed_in else 'gone by'} {defect.gone_by}"
+    spared = f", but not {' or '.join(defect.spared)}" * bool(defect.spared)
     facts = {
-        "Releases": f"{first}{f' to {last}' * (last != first)}; "
+        "Releases": f"{first}{f' to {last}' * (last != first)}{spared}; "
         f"{end if defect.gone_by else 'no fix known'}.",
         "Proof": defect.proof,
         "Harm": defect.harm and f"{defect.harm.value}.",
         "Workaround": defect.workaround,
+        "Shown by": isinstance(defect.example, str) and f"`{defect.example}`",
     }
     yield f"### {defect.id}"
     yield textwrap.fill(defect.description, 100, break_on_hyphens=False)
     yield "\n".join(f"- {label}: {text}" for label, text in facts.items() if text)
-    example = defect.example
-    marks = [f"# right: {example.right}", f"# wrong: {example.wrong}"]
-    yield "\n".join(["```sh", *_configuration(example.site), example.script, *marks, "```"])
+    if isinstance(example := defect.example, Example):
+        marks = [f"# right: {example.right}", f"# wrong: {example.wrong}"]
+        yield "\n".join(["```sh", *_configuration(example.site), example.script, *marks, "```"])
 
 
 def _configuration(shape: Shape) -> Iterator[str]:
@@ -82,6 +83,7 @@ def _configuration(shape: Shape) -> Iterator[str]:
         yield (
             f"# slurm.conf: {names} Sockets={node.sockets} CoresPerSocket={cores} "
             f"ThreadsPerCore={node.threads} RealMemory={node.memory} Gres={node.gres}"
+            + "".join(f" {key}={value}" for key, value in node.settings.items())
         )
         for line in node.gres_lines():
             yield f"# gres.conf:  {names} {line.replace('{dev}/gpu', '/dev/nvidia')}"
@@ -91,8 +93,8 @@ def _configuration(shape: Shape) -> Iterator[str]:
 if __name__ == "__main__":
     if len(sys.argv) == 1:
         print(page(), end="")
-    elif chosen := find(sys.argv[1]).example:
+    elif isinstance(chosen := find(sys.argv[1]).example, Example):
         result = run(chosen)
         print(f"{result.stderr}{result.stdout}right: {chosen.right}\nwrong: {chosen.wrong}")
     else:
-        sys.exit(f"{sys.argv[1]} is withdrawn, and has no example")
+        sys.exit(f"{sys.argv[1]} has no example in plain commands")

@@ -3,9 +3,30 @@
 from __future__ import annotations
 
 from atf.cluster.shape import Shape
-from atf.defects.record import Defect, Example, Trait, bound, site
+from atf.defects.case import Case
+from atf.defects.record import TWO_TYPES, Defect, Example, Trait, bound, site
+from atf.rules.demand import gpus_in_all
+from atf.rules.violation import About, Rule
+from atf.slurm.gres import total
 
 _LINKED = "gres.conf(5): Links= lets better connected devices be scheduled together."
+_ONLY_NARROWS = "srun(1): enforce-binding only narrows a job's CPUs to those beside its GPUs."
+_ENFORCED = "--gres-flags=enforce-binding"
+_RUNS = "echo runs || echo refused"
+
+
+def _is_enforced(case: Case) -> bool:
+    return case.job.request.has_flag("enforce-binding")
+
+
+def _has_cpus_elsewhere(case: Case) -> bool:
+    return case.breaks(Rule.BINDING, About.SOCKETS) and case.violation.is_excess
+
+
+def _spans_sockets(case: Case) -> bool:
+    """Whether it may have more GPUs on a node than one socket has."""
+    gpus = gpus_in_all(case.job.request, nodes=1) or 0
+    return gpus > len(case.node.gpus) // case.node.sockets
 
 
 def _linked(cores: str) -> Shape:
@@ -17,15 +38,16 @@ def _linked(cores: str) -> Shape:
 DEFECTS = (
     Defect(
         id="enforce-binding-wrong-socket",
-        description="With --cpus-per-gpu and enforce-binding, a job gets CPUs away from its "
-        "GPUs' socket.",
+        description="With enforce-binding, a job of several nodes or many CPUs gets some away "
+        "from its GPUs' socket.",
         proof="srun(1): under enforce-binding a job has only CPUs of its GPUs. The changelog of "
         "25.11.0 has the fix.",
         first="22.05",
         last="25.05",
         fixed_in="25.11.0",
         traits=(Trait.CORES, Trait.SEVERAL_GPUS),
-        workaround="Jobs can ask with --cpus-per-task instead.",
+        workaround="Jobs can give --gres, --ntasks-per-node and --cpus-per-task.",
+        symptom=_has_cpus_elsewhere,
         example=Example(
             site(
                 "gpu:6",
@@ -47,19 +69,167 @@ DEFECTS = (
     ),
     Defect(
         id="enforce-binding-takes-whole-socket",
-        description="With enforce-binding and no CPU count, a job is given every CPU of its "
+        description="With enforce-binding and no count of tasks, a job is given every CPU of its "
         "GPU's socket.",
         proof="srun(1): a job has one CPU for each task unless it asks for more, and "
         "enforce-binding only narrows which.",
         first="24.11",
         traits=(Trait.CORES,),
         workaround="Jobs can give --ntasks and --cpus-per-task.",
+        symptom=lambda case: (
+            _is_enforced(case) and case.has_too_many(About.CPUS) and not case.asks("ntasks")
+        ),
         example=Example(
             bound(1),
             "salloc -Q -N1 --gres=gpu:1 --gres-flags=enforce-binding "
             "printenv SLURM_JOB_CPUS_PER_NODE",
             right="1",
             wrong="4",
+        ),
+    ),
+    Defect(
+        id="enforce-binding-ignored",
+        description="With enforce-binding, a job's tasks are still spread over all sockets.",
+        proof="The changelog of 22.05.7 has the fix.",
+        first="21.08",
+        last="21.08",
+        fixed_in="22.05.7",
+        traits=(Trait.CORES,),
+        workaround="Jobs can add --distribution=block:block.",
+        symptom=_has_cpus_elsewhere,
+        example=Example(
+            bound(2),
+            f"""
+            salloc --no-shell -n4 --ntasks-per-gpu=2 {_ENFORCED}
+            scontrol -d show job | grep -q "CPU_IDs=[0-9-]*," && echo two sockets || echo one
+            """,
+            right="one",
+            wrong="two sockets",
+        ),
+    ),
+    Defect(
+        id="enforce-binding-short-of-gpus",
+        description="With enforce-binding and --gpus-per-task, a job whose tasks need two sockets "
+        "gets the GPUs of one.",
+        proof="srun(1): --gpus-per-task is the number of GPUs that each task requires.",
+        first="24.05",
+        last="24.05",
+        traits=(Trait.CORES, Trait.SEVERAL_GPUS),
+        workaround="Such jobs can ask with --gres instead.",
+        symptom=lambda case: (
+            _is_enforced(case)
+            and bool(case.job.request.per_task)
+            and (case.is_step_refused or case.lacks(About.GPUS, About.TYPES))
+        ),
+        example=Example(
+            bound(2),
+            f"srun -I -N1 -n2 -c4 --gpus-per-task=2 {_ENFORCED} {_RUNS}",
+            right="runs",
+            wrong="refused",
+        ),
+    ),
+    Defect(
+        id="enforce-binding-adds-cpus",
+        description="With enforce-binding, a task of several GPUs gets its --cpus-per-task for "
+        "each of them.",
+        proof=_ONLY_NARROWS,
+        first="23.02",
+        last="23.02",
+        traits=(Trait.CORES, Trait.SEVERAL_GPUS),
+        workaround="Jobs can ask with --cpus-per-gpu instead.",
+        symptom=lambda case: (
+            _is_enforced(case) and case.has_too_many(About.CPUS) and case.asks("cpus-per-task")
+        ),
+        example=Example(
+            bound(2),
+            f"salloc -Q -n1 -c2 --gpus=2 {_ENFORCED} printenv SLURM_JOB_CPUS_PER_NODE",
+            right="2",
+            wrong="4",
+        ),
+    ),
+    Defect(
+        id="enforce-binding-uneven-nodes",
+        description="With enforce-binding and --cpus-per-gpu, a node that has fewer of a job's "
+        "--gpus gives as many CPUs as the fullest, also from another socket.",
+        proof=_ONLY_NARROWS,
+        first="24.11",
+        traits=(Trait.CORES, Trait.SEVERAL_GPUS),
+        workaround="Jobs can ask with --gres instead.",
+        symptom=lambda case: _has_cpus_elsewhere(case) and case.asks("gpus", "cpus-per-gpu"),
+        example=Example(
+            bound(2, nodes=2),
+            f"salloc -Q --gpus=3 --cpus-per-gpu=3 {_ENFORCED} printenv SLURM_JOB_CPUS_PER_NODE |\n"
+            "  grep -q x2 && echo alike || echo apart",
+            right="apart",
+            wrong="alike",
+        ),
+    ),
+    Defect(
+        id="enforce-binding-misses-socket",
+        description="With enforce-binding, a job whose GPUs lie on two sockets gets CPUs on one, "
+        "or is refused.",
+        proof="The changelogs of 23.11.6 and 24.11.1 have the fixes.",
+        first="21.08",
+        last="24.05",
+        fixed_in="24.11.1",
+        traits=(Trait.CORES, Trait.SEVERAL_GPUS),
+        workaround="Jobs can ask for more CPUs than one socket has.",
+        symptom=lambda case: (
+            (case.breaks(Rule.BINDING, About.SOCKETS) and not case.violation.is_excess)
+            or (case.breaks(Rule.REFUSED) and _is_enforced(case) and _spans_sockets(case))
+        ),
+        example=Example(
+            bound(2, threads=2),
+            f"""
+            for request in -c4 "-N1 -n2"; do
+              salloc -Q $request --gpus=3 {_ENFORCED} \\
+                sh -c 'scontrol -d show job $SLURM_JOB_ID | grep CPU_IDs'
+            done | grep -Eqv "([89]|1[0-5]) Mem" && echo one || echo both
+            """,
+            right="both",
+            wrong="one",
+        ),
+    ),
+    Defect(
+        id="enforce-binding-refuses-several-types",
+        description="With enforce-binding, a job is refused if one of its GPU types needs more "
+        "sockets than another.",
+        proof=_ONLY_NARROWS,
+        first="21.08",
+        traits=(Trait.CORES, Trait.SEVERAL_TYPES),
+        workaround="Such jobs can do without enforce-binding.",
+        symptom=lambda case: (
+            case.is_job_refused
+            and _is_enforced(case)
+            and len({item.count for item in case.request.per_node + case.request.per_job}) > 1
+        ),
+        example=Example(
+            TWO_TYPES,
+            f"srun -I -n2 -c2 --gres=gpu:a:1,gpu:b:2 {_ENFORCED} {_RUNS}",
+            right="runs",
+            wrong="refused",
+        ),
+    ),
+    Defect(
+        id="enforce-binding-refuses-gpus-per-task",
+        description="With enforce-binding, a job whose --gpus-per-task need two sockets or two "
+        "nodes is refused, or cannot start its step.",
+        proof="The changelog of 25.11.0 has the fixes.",
+        first="21.08",
+        last="25.05",
+        fixed_in="25.11.0",
+        traits=(Trait.CORES, Trait.SEVERAL_GPUS),
+        workaround="Such jobs can ask with --gres instead.",
+        symptom=lambda case: (
+            case.breaks(Rule.REFUSED)
+            and _is_enforced(case)
+            and total(case.job.request.per_task, "gpu") > 1
+        ),
+        example=Example(
+            bound(2),
+            f"srun -I -n1 --gpus-per-task=3 {_ENFORCED} {_RUNS}",
+            right="runs",
+            wrong="refused",
         ),
     ),
     Defect(

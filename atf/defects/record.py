@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from atf.cluster.shape import NodeShape, Shape
 from atf.defects.case import Case
-from atf.slurm.releases import NEWEST, OLDEST, RELEASES, named
+from atf.slurm.releases import NEWEST, OLDEST, RELEASES, named, series
 from atf.slurm.version import Version
 
 
@@ -64,6 +64,8 @@ class Defect:
     """The first series in the table of releases on which the example shows it."""
     last: str | None = None
     """The last such series, or release of one, unless the newest still has it."""
+    spared: tuple[str, ...] = ()
+    """Series in between that do not show it."""
     fixed_in: str | None = None
     """The release that fixes it, where the changelog tells."""
     traits: tuple[Trait, ...] | None
@@ -74,13 +76,15 @@ class Defect:
     symptom: Callable[[Case], bool] | None = None
     """Knows the violations that it causes, if it breaks a rule. It must be as narrow as what was
     seen: whatever it takes in by mistake is never reported."""
-    example: Example | None
-    """None only for one that is withdrawn."""
+    example: Example | str | None
+    """Or the name of the test that shows it, if that takes an administrator and it has been fixed.
+    None for one that is withdrawn."""
 
     @property
     def seen_on(self) -> list[Version]:
         first, last = named(self.first), named(self.last) if self.last else NEWEST
-        return [*(each.latest for each in RELEASES if first <= each.latest < last), last]
+        between = (each.latest for each in RELEASES if first <= each.latest < last)
+        return [*(each for each in between if series(each) not in self.spared), last]
 
     @property
     def gone_by(self) -> Version | None:
@@ -90,7 +94,8 @@ class Defect:
 
     def affects(self, version: Version) -> bool:
         is_too_old = self.seen_on[0] != OLDEST and version[:2] < self.seen_on[0][:2]
-        return not is_too_old and not (self.gone_by and version >= self.gone_by)
+        is_gone = self.gone_by and version >= self.gone_by
+        return not (is_too_old or is_gone or series(version) in self.spared)
 
     def is_certain_on(self, version: Version) -> bool:
         """Whether a sandbox of this release must show it."""
@@ -135,3 +140,14 @@ def bound(each: int, nodes: int = 1, threads: int = 1, **settings: str) -> Shape
         threads=threads,
         **settings,
     )
+
+
+TWO_TYPES = site(
+    "gpu:a:2,gpu:b:2",
+    *(
+        f"Name=gpu Type={type_} File={{dev}}/gpu{index} Cores={'4-7' if index % 2 else '0-3'}"
+        for index, type_ in enumerate("aabb")
+    ),
+    sockets=2,
+)
+"""A GPU of either type on each socket."""

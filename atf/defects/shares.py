@@ -114,15 +114,36 @@ DEFECTS = (
         description="In a job of typed shares, as in --gres=shard:a100:2, a step that inherits is "
         "refused.",
         proof="srun(1), --gres: a step gets all the GRES that its job asked for.",
-        first="22.05",
+        first="21.08",
         traits=(Trait.TYPED, Trait.SHARED),
         workaround="Steps can ask for their shares without the type.",
         example=Example(
-            site("gpu:a100:1,shard:8"),
-            "salloc -Q --gres=shard:a100:2 srun echo runs || echo refused",
+            site("gpu:a100:1,mps:100"),
+            "salloc -Q --gres=mps:a100:50 srun echo runs || echo refused",
             right="runs",
             wrong="refused",
-            needs="shards",
+        ),
+    ),
+    Defect(
+        id="exclusive-share-step-refused",
+        description="An exclusive job that asks for MPS or shards is given the whole GPU instead, "
+        "and cannot launch a step.",
+        proof="The changelog of 23.11.4 has the fix.",
+        first="21.08",
+        last="23.02",
+        fixed_in="23.11.4",
+        traits=(Trait.SHARED,),
+        workaround="Exclusive jobs can ask for whole GPUs.",
+        symptom=lambda case: (
+            (case.is_step_refused or case.lacks(About.SHARES))
+            and case.asks("exclusive")
+            and bool(case.job.request.shares)
+        ),
+        example=Example(
+            site("gpu:1,mps:100"),
+            "salloc -Q --exclusive --gres=mps:50 srun -n1 echo runs || echo refused",
+            right="runs",
+            wrong="refused",
         ),
     ),
 )

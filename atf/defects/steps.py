@@ -131,6 +131,13 @@ DEFECTS = (
         first="22.05",
         traits=(Trait.CORES, Trait.SEVERAL_GPUS),
         workaround=_BY_GRES,
+        symptom=lambda case: (
+            case.is_step_refused
+            and _is_overlapping_total(case)
+            and total(case.request.per_job, "gpu")
+            == len(case.violation.holds) * len(case.given.gpus)
+            and any(gpu.cores for gpu in case.node.gpus)
+        ),
         example=Example(
             bound(2, nodes=2),
             "salloc -Q -N2 --gres=gpu:2 srun --overlap -N2 -n2 --gpus=4 echo runs || echo refused",

@@ -19,6 +19,10 @@ def _is_told_nothing(case: Case) -> bool:
     return (is_missing or is_unbound) and bool(views) and not any(each.devices for each in views)
 
 
+def _has_a_type_per_task(case: Case) -> bool:
+    return any(item.type for item in case.request.per_task + case.job.request.per_task)
+
+
 def _has_flags_of_no_vendor(case: Case) -> bool:
     flags = case.node.gres_flags("gpu") or ()
     return bool(flags) and not any(flag.endswith("_env") for flag in flags)
@@ -99,15 +103,32 @@ DEFECTS = (
         traits=(Trait.TYPED, Trait.SEVERAL_GPUS),
         harm=Harm.SHOWN_ALL,
         workaround="Jobs can add --gpu-bind=per_task:N.",
-        symptom=lambda case: (
-            any(item.type for item in case.request.per_task + case.job.request.per_task)
-            and _is_told_nothing(case)
-        ),
+        symptom=lambda case: _has_a_type_per_task(case) and _is_told_nothing(case),
         example=Example(
             site("gpu:a100:2"),
             "srun -n2 --gpus-per-task=a100:1 printenv CUDA_VISIBLE_DEVICES | wc -l",
             right="2",
             wrong="0",
+        ),
+    ),
+    Defect(
+        id="typed-gpus-per-task-unbound",
+        description="With a type in --gpus-per-task, each task sees the GPUs of all.",
+        proof="srun(1): --gpus-per-task takes a type, and binds that many GPUs to each task.",
+        first="21.08",
+        last="21.08",
+        traits=(Trait.TYPED, Trait.SEVERAL_GPUS),
+        workaround="Jobs can add --gpu-bind=per_task:N.",
+        symptom=lambda case: (
+            _has_a_type_per_task(case)
+            and case.breaks(Rule.BINDING, About.GPUS)
+            and all(view.devices == case.given.gpus for view in case.hold.views)
+        ),
+        example=Example(
+            site("gpu:a100:2"),
+            "srun -n2 --gpus-per-task=a100:1 printenv CUDA_VISIBLE_DEVICES | grep -c ,",
+            right="0",
+            wrong="2",
         ),
     ),
 )

@@ -11,6 +11,7 @@ from allpairspy import AllPairs
 from atf.cluster.node import Node
 from atf.cluster.shape import NodeShape, Shape
 from atf.explore.operations import Operation, Verb, job_name
+from atf.explore.shipped import SHIPPED
 from atf.rules import demand
 from atf.rules.request import Request
 from atf.slurm.releases import OLDEST, supports
@@ -64,8 +65,6 @@ class Site(NamedTuple):
     shape: Shape
     factors: Sequence[Factor]
     needs: tuple[str, ...] = ()
-    also: Sequence[str] = ()
-    """Requests that a release has got wrong, where three or more options had to meet."""
 
     def suits(self, version: Version) -> bool:
         return all(supports(version, feature) for feature in self.needs)
@@ -130,7 +129,7 @@ ANYWHERE = (GPUS, SIZE, CPUS)
 def fixed_set(name: str, version: Version) -> list[Operation]:
     """The suite's requests for one of SITES."""
     site = SITES[name]
-    also = (operation(text) for text in site.also if _has(version, text))
+    also = (operation(text) for text in SHIPPED.get(name, ()) if _has(version, text))
     return [*pairs(site.factors, version, seed=list(SITES).index(name)), *also]
 
 

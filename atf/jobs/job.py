@@ -25,6 +25,7 @@ from atf.slurm import answers, queries
 from atf.slurm.gres import Allocation
 from atf.slurm.records import JobRecord
 
+_EXACT_BY_CPUS = "an --exact implied by --cpus-per-task"
 _TOO_MANY_JOBS = re.compile(r"MaxSubmitJob|GrpSubmitJob")
 
 
@@ -102,6 +103,8 @@ class Job(Holder):
             nodes = request.options.get("nodes", str(len(self.allocations)))
             request = request.with_defaults({"ntasks": nodes})
         request = request.with_defaults(self._company.provider.site.container)
+        if "cpus" in options and not self.started().holds[0].node.supports(_EXACT_BY_CPUS):
+            request = request.with_defaults({"exact": ""})
         self.steps.append(Step(self._company, self.started(), request, self.steps))
         return self.steps[-1]
 

@@ -55,7 +55,7 @@ def job_fits(
     if chosen := _place(request, rooms):
         text = f"job {name} fits on the idle cluster, but is not granted: {refusal}"
         holds = (Hold(name, room.node, request, (), Allocation(), start=0) for room in chosen)
-        yield Violation(Rule.REFUSED, text, tuple(holds))
+        yield Violation(Rule.REFUSED, text, tuple(holds), answer=refusal)
 
 
 def step_fits(
@@ -76,7 +76,7 @@ def step_fits(
         parents = [hold for hold in job if named in (None, hold.node.name)]
         holds = (Hold(name, each.node, request, (), each.allocation, each) for each in parents)
         text = f"step {name} fits in its idle job, but is not granted: {refusal}"
-        yield Violation(Rule.REFUSED, text, tuple(holds))
+        yield Violation(Rule.REFUSED, text, tuple(holds), answer=refusal)
 
 
 def unlimited_nodes(inventory: Inventory) -> Mapping[str, Node]:

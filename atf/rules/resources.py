@@ -79,6 +79,7 @@ def _cpus(hold: Hold, least: Part, most: Part) -> Iterator[Violation]:
     # A job may be given a core beside each of its GPUs, and on each socket that it asks for.
     sockets = max(len(_gpu_sockets(hold)), request.number("sockets-per-node"), 1)
     due = demand.most_cpus(request, node, most) + (sockets - 1) * node.threads
+    due = max(due, request.number("ntasks-per-socket") * sockets * node.threads)
     if node.is_given_by_socket:
         is_packed = request.options.get("distribution", "").endswith(":block")
         socket = node.cpus // node.sockets

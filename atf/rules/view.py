@@ -15,6 +15,7 @@ _UUID = re.compile(r"(GPU|MIG)-[\w/-]+")
 # Stands among the variables of a bound and confined task, though atf puts it there.
 _READABLE = "GPUs whose files it can read"
 _UNKNOWN = "unknown"
+_MPS_INDEX = "the index of an MPS job's GPU in CUDA_VISIBLE_DEVICES"
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,10 @@ class View:
         name = self.device_variable
         seen = self.listed(name)
         by_uuid = any(map(_UUID.fullmatch, seen))
+        if self._are_left_by_the_script:
+            return ()
         renumbered = self.node and self.node.confines_devices and name in DEVICE_VARIABLES
+        renumbered = renumbered or (PERCENTAGE in self.env and self._lacks(_MPS_INDEX))
         if not seen or not (by_uuid or renumbered):
             return self.indices(name)
         if self.env.get(_READABLE) == _UNKNOWN:
@@ -84,6 +88,14 @@ class View:
     def __str__(self) -> str:
         who = f"task {self.rank}" if self.in_step else "the script"
         return f"{who} on {self.node or 'the submit host'}"
+
+    @property
+    def _are_left_by_the_script(self) -> bool:
+        is_given_none = self.in_step and "SLURM_STEP_GPUS" not in self.env
+        return is_given_none and self._lacks("cleared variables in a step without GRES")
+
+    def _lacks(self, feature: str) -> bool:
+        return self.node is not None and not self.node.supports(feature)
 
     def _number(self, name: str) -> int | None:
         if name not in self.env:

@@ -56,6 +56,8 @@ class Violation:
     """The task that was told something wrong."""
     is_excess: bool = False
     """Whether there is more of it than is due."""
+    answer: str = ""
+    """Slurm's own words for a refusal."""
 
     def __str__(self) -> str:
         return f"{self.rule}: {self.text}"

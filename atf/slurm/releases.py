@@ -24,7 +24,20 @@ RELEASES = (
         ("AutoDetect=nvml", "AutoDetect=rsmi"),
         drops=("accounting_storage/filetxt", "select/serial"),
     ),
-    Release(Version(22, 5, 8), ("AutoDetect=oneapi", "shards", "ZE_AFFINITY_MASK")),
+    Release(
+        Version(22, 5, 8),
+        (
+            "AutoDetect=oneapi",
+            "shards",
+            "ZE_AFFINITY_MASK",
+            "Flags=all_sharing",
+            "GRES that --overlap shares",
+            "an --exact implied by --cpus-per-task",
+            "the index of an MPS job's GPU in CUDA_VISIBLE_DEVICES",
+            "cleared variables in a step without GRES",
+            "checks of GRES counts under config_overrides",
+        ),
+    ),
     Release(
         Version(23, 2, 8),
         (
@@ -38,6 +51,7 @@ RELEASES = (
         Version(23, 11, 11),
         (
             "--tres-bind",
+            "GRES in reservations",
             "an --exact implied by --cpus-per-gpu",
             "a reconfiguration that restarts the controller",
             "LL_SHARED_GRES",

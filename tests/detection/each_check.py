@@ -28,7 +28,7 @@ LYING_SCONTROL = (
     'case "$*" in *"show node"*) "$real" "$@" | '
     'sed -E "/NodeName=odd/,/^$/s/State=[^ ]*/State=IDLE/; s/mps:a100/mps:v100/"; exit ;; esac'
 )
-NEEDS_MORE_THAN_A_SANDBOX = ("accounting", "confinement", "hardware", "every_node")
+NEEDS_MORE_THAN_A_SANDBOX = ("accounting", "confinement", "hardware", "cards", "every_node")
 
 
 def functions_that_fail(selection, wrapper):

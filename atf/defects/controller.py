@@ -1,0 +1,167 @@
+"""Defects in what the controller plans, records and remembers."""
+
+from __future__ import annotations
+
+from atf.defects.record import Defect, Example, Trait, site
+
+_REQUESTED = 'scontrol show job | grep -E -m1 "^ *(Req)?TRES=" | grep -o'
+
+DEFECTS = (
+    Defect(
+        id="request-counts-node-memory",
+        description="Under DefMemPerGPU, a waiting job's request counts all of a node's memory.",
+        proof="The changelog of 25.05.0 has the fix.",
+        first="21.08",
+        last="24.11",
+        fixed_in="25.05.0",
+        traits=None,
+        workaround="Jobs can give --mem-per-gpu.",
+        example=Example(
+            site("gpu:2", SelectTypeParameters="CR_Core_Memory", DefMemPerGPU="1000"),
+            f"""
+            sbatch --hold --gpus=2 --wrap true
+            {_REQUESTED} "mem=[^,]*"
+            """,
+            right="mem=2000M",
+            wrong="mem=8G",
+        ),
+    ),
+    Defect(
+        id="request-lacks-cpus-per-gpu",
+        description="A waiting job's request does not count the CPUs of --cpus-per-gpu.",
+        proof="The changelog of 24.05.0 has the fix.",
+        first="21.08",
+        last="23.11",
+        fixed_in="24.05.0",
+        traits=None,
+        workaround="Jobs can ask with --cpus-per-task instead.",
+        example=Example(
+            site("gpu:2"),
+            f"""
+            sbatch --hold --gpus=2 --cpus-per-gpu=3 --wrap true
+            {_REQUESTED} "cpu=[^,]*"
+            """,
+            right="cpu=6",
+            wrong="cpu=1",
+        ),
+    ),
+    Defect(
+        id="task-sharing-not-recorded",
+        description="A job's record does not show --gres-flags=allow-task-sharing.",
+        proof="The changelog of 25.11.0 has the fix.",
+        first="23.11",
+        last="25.05",
+        fixed_in="25.11.0",
+        traits=None,
+        workaround="The flag works all the same.",
+        example=Example(
+            site("gpu:2"),
+            "srun --gpus=1 --gres-flags=allow-task-sharing scontrol show job | grep -c TaskSharing",
+            right="1",
+            wrong="0",
+            needs="--tres-bind",
+        ),
+    ),
+    Defect(
+        id="update-to-no-gpu-ignored",
+        description="A waiting job whose GPUs were changed to 0 goes on waiting for one.",
+        proof="scontrol(1): a count of zero removes a GRES from a job.",
+        first="21.08",
+        last="26.05.3",
+        traits=None,
+        workaround="The job can be submitted again.",
+        example=Example(
+            site("gpu:1"),
+            """
+            salloc --no-shell --gres=gpu:1
+            job=$(sbatch --parsable --gres=gpu:1 --wrap "sleep 60")
+            scontrol update JobId=$job Gres=gpu:0
+            for second in 1 2 3 4 5 6; do sleep 1; squeue -h -j $job -t R | grep -q . && break; done
+            squeue -h -j $job -o %T
+            """,
+            right="RUNNING",
+            wrong="PENDING",
+        ),
+    ),
+    Defect(
+        id="srun-keeps-old-gres",
+        description="An srun whose job was changed to fewer GPUs while it waited cannot launch.",
+        proof="The changelog of 23.02.0 has the fix.",
+        first="21.08",
+        last="22.05",
+        fixed_in="23.02.0",
+        traits=None,
+        workaround="The job can be submitted again.",
+        example="test_waiting_job_starts_with_what_it_was_changed_to",
+    ),
+    Defect(
+        id="backfill-overlooks-sharing",
+        description="Backfill expects a job to start at once though its GPU is taken, if one of "
+        "the two asks for shares and the other for the whole GPU.",
+        proof="The changelog of 25.05.0 has the fix.",
+        first="23.11",
+        last="24.11",
+        fixed_in="25.05.0",
+        traits=(Trait.SHARED,),
+        workaround="Keeping shared and whole use on separate nodes avoids it.",
+        example="test_waiting_job_is_expected_when_the_holder_ends",
+    ),
+    Defect(
+        id="takeover-invalidates-node",
+        description="When a backup controller takes over, a node whose GPUs or shares have a type "
+        "that slurm.conf does not name becomes invalid.",
+        proof="The changelog of 25.05.0 has the fix.",
+        first="23.11",
+        last="24.11",
+        fixed_in="25.05.0",
+        traits=(Trait.TYPED, Trait.SHARED),
+        workaround="Naming the type in slurm.conf too, for shares as well, avoids it.",
+        example="test_node_stays_in_service_through_a_takeover",
+    ),
+    Defect(
+        id="invalid-node-looks-mended",
+        description="A node whose Cores= is wrong is no longer invalid once slurmd restarts, only "
+        "drained.",
+        proof="The changelog of 25.11.0 has the fix.",
+        first="24.11",
+        last="25.05",
+        fixed_in="25.11.0",
+        traits=None,
+        workaround="Run atf doctor before you resume such a node.",
+        example="test_invalid_node_stays_invalid_until_it_is_mended",
+    ),
+    Defect(
+        id="typed-gpu-reservation-ignored",
+        description="A reservation of GPUs by their type keeps no job from them.",
+        proof="The changelog of 25.05.0 has the fix.",
+        first="23.11",
+        last="24.11",
+        fixed_in="25.05.0",
+        traits=None,
+        workaround="Reserving whole nodes avoids it.",
+        example="test_reserved_gpu_goes_to_the_reservation_alone",
+    ),
+    Defect(
+        id="gpu-reservation-blocks-others",
+        description="A reservation of one typed GPU keeps other jobs from the node's other GPUs.",
+        proof="The changelog of 25.05.3 has the fix.",
+        first="23.11",
+        last="24.11",
+        fixed_in="25.05.3",
+        traits=None,
+        workaround="Reserving whole nodes avoids it.",
+        example="test_reserved_gpu_goes_to_the_reservation_alone",
+    ),
+    Defect(
+        id="new-gpu-type-ignored",
+        description="After both files have given a node's GPUs another type, a restart keeps the "
+        "old one.",
+        proof="The changelog of 23.11.0 has the fix.",
+        first="23.02",
+        last="23.02",
+        fixed_in="23.11.0",
+        traits=None,
+        workaround="Jobs can ask for the GPUs without a type.",
+        example="test_new_type_takes_effect_with_a_restart",
+    ),
+)

@@ -1,0 +1,39 @@
+"""Combinations: every pair of options, on sites that vary what Slurm weighs.
+
+The requests are generated, always the same, by `atf.explore.combinations`. The rules judge them.
+"""
+
+import shlex
+
+import pytest
+
+from atf import Wrong, needs
+from atf.defects import KnownDefect, explaining
+from atf.explore import commands
+from atf.explore.combinations import SITES, fixed_set
+from atf.explore.driver import Driver, driving_on
+
+from .support import case
+
+
+@pytest.mark.parametrize(
+    "site",
+    [case(name, id=name, shape=site.shape, features=site.needs) for name, site in SITES.items()],
+)
+@needs(sandbox="some sixty requests on nodes that nobody else uses")
+def test_request_that_fits_starts_and_gets_what_it_asks_for(cluster, site):
+    """It has its GPUs, CPUs and memory, its tasks lie and are bound as asked, and its step runs."""
+    wrong, known = [], {}
+    with driving_on(cluster.provider, Driver) as driver:
+        for operation in fixed_set(site, cluster.version):
+            for violation in driver.perform(operation).violations:
+                if defect := explaining(violation, (), cluster.version):
+                    known[defect] = None
+                else:
+                    cluster.history.note(argv := commands.as_typed(operation))
+                    wrong.append(f"{shlex.join(argv)}\n    {violation}")
+
+    if wrong:
+        raise Wrong("\n".join(wrong))
+    if known:
+        raise KnownDefect(*known)

@@ -1,0 +1,149 @@
+"""Over time: jobs keep their GPUs, and nobody else gets them, whatever is done to the daemons."""
+
+import pytest
+
+from atf import NodeShape, Shape, needs
+from atf.rules import counts
+from atf.slurm import queries
+
+from .support import case, sandbox_of
+
+ACTS = {
+    "restart": lambda control: control.restart_controller(),
+    "takeover": lambda control: control.restart_controller("-R"),
+    "reconfigure": lambda control: control.reconfigure(),
+    "nodes": lambda control: control.restart_all(),
+}
+
+
+def mixed_site(kind):
+    """A node for each way in which the controller keeps count of devices."""
+    bound = ("Name=gpu File={dev}/gpu0 Cores=0-2", "Name=gpu File={dev}/gpu1 Cores=3-5")
+    nodes = (
+        NodeShape(1, "gpu:2"),
+        NodeShape(1, "gpu:a:1,gpu:b:1"),
+        NodeShape(1, f"gpu:2,{kind}:8", sockets=2, gres_conf=(*bound, f"Name={kind} Count=8")),
+        NodeShape(1, f"gpu:a:2,{kind}:8"),
+    )
+    return Shape(nodes)
+
+
+def after(act, kind):
+    return case(ACTS[act], id=f"{act}-{kind}", shape=mixed_site(kind), **{kind: True})
+
+
+def perform(cluster, act):
+    act(cluster.provider.control)
+    return cluster.provider.control.wait_until_registered()
+
+
+@pytest.mark.parametrize(
+    "act", [after("restart", "shard"), after("reconfigure", "shard"), after("nodes", "mps")]
+)
+@needs(sandbox="it restarts the daemons")
+def test_jobs_keep_their_devices_and_others_wait_for_them(cluster, act):
+    """Running jobs and steps outlive a restart. Only what was free before is free after it."""
+    nodes = list(cluster.nodes.values())
+    asked = [f"{node.sharing}:4" if node.sharing else "gpu:1" for node in nodes]
+    jobs = [cluster.sbatch(gres=gres, node=node) for gres, node in zip(asked, nodes, strict=True)]
+    for step in [job.step() for job in jobs]:
+        step.started()
+    before = queries.nodes(cluster.slurm)
+
+    now = perform(cluster, act)
+
+    assert [job.state for job in jobs] == ["RUNNING"] * len(jobs)
+    assert [job.record.allocations for job in jobs] == [job.allocations for job in jobs]
+    lost = counts.remembered([*before.values()], [*now.values()], cluster.history.holds)
+    assert list(map(str, lost)) == []
+    others = [cluster.salloc(gres="gpu:1", node=node).started() for node in nodes]
+    heirs = [cluster.sbatch(gres=gres, node=node) for gres, node in zip(asked, nodes, strict=True)]
+    assert [heir.is_waiting() for heir in heirs] == [True] * len(heirs)
+
+    for job in jobs:
+        job.release()
+    assert [heir.devices for heir in heirs] == [job.devices for job in jobs]
+    assert [other.state for other in others] == ["RUNNING"] * len(others)
+
+
+@pytest.mark.parametrize(
+    "exposed",
+    [
+        case(True, id="shares-without-a-type", shape=sandbox_of("gpu:a:2,mps:200")),
+        case(
+            False,
+            id="type-in-gres-conf-only",
+            shape=sandbox_of("gpu:2", "Name=gpu Type=a File={dev}/gpu[0-1]"),
+        ),
+    ],
+)
+@needs(sandbox="it restarts the controller as a backup would start")
+def test_node_stays_in_service_through_a_takeover(cluster, node, exposed, known_defect):
+    """A controller that takes the whole saved state, as a backup does, keeps its nodes."""
+    trouble = perform(cluster, ACTS["takeover"])[node.name].trouble
+
+    if exposed:
+        known_defect("takeover-invalidates-node", shows="but not configured" in (trouble or ""))
+    assert trouble is None
+    assert cluster.srun(gres="gpu:2", node=node).devices == (0, 1)
+
+
+@needs(
+    shape=sandbox_of("gpu:2,shard:8", "Name=gpu File={dev}/gpu[0-1]", "Name=shard Count=8"),
+    shard=True,
+    sandbox="it takes a GPU out of gres.conf, and puts it back",
+)
+def test_node_that_comes_back_from_being_invalid_has_all_its_devices(cluster, node):
+    """A node that lost a GPU takes no jobs. Once it is mended and resumed, it is as it was."""
+    control, conf = cluster.provider.control, cluster.provider.path / "gres.conf"
+    sound = conf.read_text()
+
+    def trouble_after_restart(text):
+        conf.write_text(text)
+        control.restart_node(node.name)
+        return queries.nodes(cluster.slurm)[node.name].trouble
+
+    assert "count reported lower" in trouble_after_restart(sound.replace("[0-1]", "0"))
+    trouble_after_restart(sound)
+    cluster.slurm.run(["scontrol", "update", f"NodeName={node}", "State=RESUME"])
+
+    first = cluster.salloc(gres="shard:4", node=node).started()
+    second = cluster.salloc(gres="shard:4", node=node)
+    assert not second.is_waiting()
+    assert [first.allocation.shares, second.allocation.shares] in (
+        [{0: 4}, {1: 4}],
+        [{1: 4}, {0: 4}],
+    )
+
+
+HALF_A_SOCKET = NodeShape(1, "gpu:2", gres_conf=["Name=gpu File={dev}/gpu[0-1] Cores=0-1"])
+
+
+@needs(
+    shape=Shape((NodeShape(1, "gpu:2"), HALF_A_SOCKET)),
+    features=("the rule that Cores= is whole sockets",),
+    sandbox="a faulty node that is restarted",
+)
+def test_invalid_node_stays_invalid_until_it_is_mended(cluster, known_defect):
+    """A node whose Cores= is wrong does not look sound just because slurmd starts again."""
+    cluster.provider.control.restart_node("n2")
+
+    states = queries.nodes(cluster.slurm)["n2"].states
+    known_defect("invalid-node-looks-mended", shows=states == {"IDLE", "DRAIN"})
+    assert "INVALID_REG" in states
+
+
+@needs(shape=sandbox_of("gpu:a:2"), sandbox="it changes the type of a node's GPUs")
+def test_new_type_takes_effect_with_a_restart(cluster, node, known_defect):
+    """Once both files name another type, jobs can ask for that one, and no longer for the old."""
+    for name, old, new in (("slurm", "gpu:a:2", "gpu:b:2"), ("gres", "Type=a", "Type=b")):
+        conf = cluster.provider.path / f"{name}.conf"
+        conf.write_text(conf.read_text().replace(old, new))
+
+    record = perform(cluster, ACTS["nodes"])[node.name]
+
+    known_defect("new-gpu-type-ignored", shows=record.fields["Gres"] == "gpu:a:2")
+    assert (record.trouble, record.fields["Gres"]) == (None, "gpu:b:2")
+    ask = ["srun", "--immediate", "printenv", "SLURM_STEP_GPUS"]
+    assert cluster.slurm.run([*ask[:2], "--gres=gpu:b:2", *ask[2:]]).stdout == "0,1\n"
+    assert not cluster.slurm.run([*ask[:2], "--gres=gpu:a:1", *ask[2:]]).ok

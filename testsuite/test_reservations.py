@@ -1,0 +1,71 @@
+"""Reservations: GPUs that are set aside go to the reservation's jobs, and to no others."""
+
+import getpass
+
+import pytest
+
+from atf import NodeShape, Shape, needs
+from atf.cluster.shape import SLURMDBD
+
+from .support import is_refused, scontrol
+
+BOUND = ("Name=gpu File={dev}/gpu0 Cores=0-5", "Name=gpu File={dev}/gpu1 Cores=0-5")
+# Only what is accounted can be reserved.
+SITE = Shape(
+    (NodeShape(1, "gpu:2"), NodeShape(1, "gpu:2", gres_conf=BOUND), NodeShape(1, "gpu:a:2")),
+    {"AccountingStorageType": SLURMDBD, "AccountingStorageTRES": "gres/gpu,gres/gpu:a"},
+)
+
+pytestmark = needs(shape=SITE, features=("GRES in reservations",), sandbox="it makes reservations")
+
+
+def granted(cluster, **where):
+    """A job of one GPU, if it can start at once."""
+    job = cluster.salloc(gres="gpu:1", immediate=True, **where)
+    return None if is_refused(job, "busy|not available") else job
+
+
+@pytest.fixture
+def reserve(cluster):
+    """Sets one GPU and two cores of a node aside, from now on."""
+
+    def reserve(node, tres="gres/gpu=1"):
+        owner = ("ReservationName=mine", f"Users={getpass.getuser()}")
+        amounts = (f"Nodes={node}", "CoreCnt=2", f"TRES={tres}")
+        scontrol(cluster, "create", "reservation", *owner, "StartTime=now", "Duration=60", *amounts)
+
+    yield reserve
+    cluster.roster.abandon()
+    cluster.slurm.run(["scontrol", "delete", "ReservationName=mine"])
+
+
+@pytest.mark.parametrize(
+    ("name", "tres"),
+    [
+        pytest.param("n1", "gres/gpu=1", id="plain"),
+        pytest.param("n2", "gres/gpu=1", id="cores"),
+        pytest.param("n3", "gres/gpu=1", id="typed"),
+        pytest.param("n3", "gres/gpu:a=1", id="by-type"),
+    ],
+)
+def test_reserved_gpu_goes_to_the_reservation_alone(cluster, reserve, name, tres, known_defect):
+    """Of a node's two GPUs, jobs outside the reservation get one, and jobs inside it the other."""
+    reserve(name, tres)
+    outsiders = []
+    while len(outsiders) < 2 and (job := granted(cluster, node=name)):
+        outsiders.append(job)
+
+    if "gpu:a" in tres:
+        known_defect("typed-gpu-reservation-ignored", shows=len(outsiders) == 2)
+    elif name == "n3":
+        known_defect("gpu-reservation-blocks-others", shows=not outsiders)
+    assert len(outsiders) == 1
+    assert granted(cluster, reservation="mine"), "the reservation's own job does not start"
+
+
+def test_reservation_keeps_its_gpu_through_a_restart(cluster, reserve):
+    """The controller stays up, and a job in the reservation gets its GPU."""
+    reserve("n2")
+    cluster.provider.control.restart_all()
+
+    assert granted(cluster, reservation="mine")
