@@ -97,9 +97,9 @@ def a_task_per_gpu(node, gpus):
     }
 
 
-def settling(step):
+def briefly_until(condition):
     deadline = time.monotonic() + SLOW_STEP_SECONDS
-    while not step.has_settled and time.monotonic() < deadline:
+    while not condition() and time.monotonic() < deadline:
         yield
 
 
@@ -136,13 +136,13 @@ def test_every_device_of_every_node_is_given_out_and_shown(cluster, wanted, roun
             rounds.blame(node, missing, f"the controller shows {list(gpus)}")
         if odd := sorted(set(job.devices) ^ set(gpus)):
             rounds.blame(node, odd, f"the batch script shows {list(job.devices)}")
-        yield from device_files(job.task)
-        has_cards = cards.may_ask(node)
         is_opaque = len(gpus) > 1 and node.confines_devices and not all(g.file for g in node.gpus)
         step = job.step(**a_task_per_gpu(node, gpus))
+        yield from device_files(job.task)  # while srun starts
+        has_cards = cards.may_ask(node)
         if not (has_cards or is_opaque):
             step.dismiss()  # its tasks have only to report
-        yield from settling(step)
+        yield from briefly_until(lambda: step.has_settled)
         tasks = dict(zip(gpus, step.tasks, strict=True))
         if is_opaque:
             cluster.history.holds.remove(*step.holds)  # no rule could judge it
@@ -162,6 +162,8 @@ def test_every_device_of_every_node_is_given_out_and_shown(cluster, wanted, roun
         for gpu, texts in faults.items():
             rounds.judge(node, gpu, texts)
         step.dismiss()
+        # Slurm takes seconds to end a job that still has a step.
+        yield from briefly_until(lambda: step.srun.has_ended)
 
     rounds.visit({node: {"gres": f"gpu:{count}"} for node, count in wanted.items() if count}, look)
 
