@@ -40,7 +40,7 @@ class Database:
         self._make_system_tables(folder, environment)
         keeper.start("mariadbd", [*self._server(folder), *serving], environment)
         files.write_slurmdbd_conf(folder, network, self.slurmdbd.plugin_dir)
-        keeper.wait_for("mariadbd", "start", socket.exists)
+        keeper.wait_for("mariadbd", "start", (folder / "mariadb.pid").exists)
 
         environment = {**self.slurmdbd.environment(env), "MYSQL_UNIX_PORT": str(socket)}
         daemon = self.slurmdbd.by_usual_names(folder).paths["slurmdbd"]
@@ -69,9 +69,11 @@ class Database:
         if not (tables := next(share.glob("m*/m*_system_tables.sql"), None)):
             raise CouldNotCheck(f"MariaDB's system tables are not under {share}")
         (folder / "database").mkdir()
+        # slurmdbd would make its own, but some client libraries do not recover from its first try.
+        databases = f"CREATE DATABASE {files.DATABASE};\nCREATE DATABASE mysql;\nUSE mysql;\n"
         result = subprocess.run(
             [*self._server(folder), "--bootstrap"],
-            input=f"CREATE DATABASE mysql;\nUSE mysql;\n{tables.read_text()}",
+            input=databases + tables.read_text(),
             env=environment,
             capture_output=True,
             text=True,

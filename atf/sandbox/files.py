@@ -17,6 +17,7 @@ from atf.slurm import hostlist, releases
 from atf.slurm.gres import parse_gres
 from atf.slurm.version import Version
 
+DATABASE = "atf_sandbox"
 _DEFAULTS = {
     "ClusterName": "atf",
     "SelectType": "select/cons_tres",
@@ -102,7 +103,7 @@ def write_slurmdbd_conf(folder: Path, network: Network, plugin_dir: Path | None)
         "StorageType": "accounting_storage/mysql",
         "StorageHost": "localhost",  # which means the socket in MYSQL_UNIX_PORT
         "StorageUser": "atf-sandbox",
-        "StorageLoc": "atf_sandbox",
+        "StorageLoc": DATABASE,
     }
     (folder / "slurmdbd.conf").touch(0o600)
     lines = (f"{key}={value}\n" for key, value in settings.items() if value)
