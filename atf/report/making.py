@@ -89,9 +89,9 @@ def _why_no_card(report: Report) -> list[str]:
     has_cards = any(node.cards for shape in report.shapes for node in shape.nodes)
     if has_cards or not report.shapes or any(NO_CARD in each for each in report.remarks):
         return []
-    if report.verdict is not Verdict.PASSED:  # a card may have been asked, and not have answered
+    if report.verdict is Verdict.FAILED:  # a card may have been asked, and not have answered
         return []
-    return [f"{NO_CARD}: none of the checks that ran asks one"]
+    return [f"{NO_CARD}: none of the checks that were made asks one"]
 
 
 def _slurm_version(report: Report) -> str | None:

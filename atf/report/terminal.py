@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 
 from atf.cluster.kind import Kind
@@ -17,7 +16,6 @@ _FEW = 2
 _MOST_LISTED = 5
 _MOST_DEFECTS = 16
 _WIDTH = 160
-_JOB_ID = re.compile(r"\b(job|step|by|and) [0-9][0-9._+]*")
 _COLOURS = {Verdict.PASSED: "green", Verdict.FAILED: "red"}
 
 
@@ -42,7 +40,7 @@ def details(report: Report, *, is_brief: bool) -> Iterator[Line]:
 def _faults(report: Report, most_in_full: int) -> Iterator[Line]:
     alike: dict[str, list[Check]] = {}
     for check in report.having(Outcome.WRONG):
-        alike.setdefault(_JOB_ID.sub("", _gist(check)), []).append(check)
+        alike.setdefault(words.without_ids(_gist(check)), []).append(check)
     named = [
         (first, first.name + f" and {len(rest)} more" * bool(rest))
         for first, *rest in alike.values()

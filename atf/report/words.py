@@ -69,7 +69,14 @@ def subjects(report: Report) -> dict[str, list[Check]]:
 
 def reasons(report: Report, outcome: Outcome) -> list[tuple[str, int]]:
     """The messages of the checks with this outcome, the commonest first."""
-    return Counter(check.message for check in report.having(outcome)).most_common()
+    first: dict[str, str] = {}
+    messages = (check.message for check in report.having(outcome))
+    return Counter(first.setdefault(without_ids(text), text) for text in messages).most_common()
+
+
+def without_ids(text: str) -> str:
+    """What two messages have in common if they say the same of different jobs."""
+    return re.sub(r"\b(job|step|by|and) [0-9][0-9._+]*", "", text)
 
 
 def gist(check: Check) -> str:
