@@ -17,7 +17,7 @@ def describe(answer: Answer, old: Mapping[str, str], new: Mapping[str, str]) -> 
     if not effects:
         answer.left_open("no request could be tried on both releases")
         return
-    for who, members in _groups(effects):
+    for who, members in _groups(effects, [it for it in effects if old[it].startswith("gets")]):
         first = min(members, key=len)
         effect = " or ".join(dict.fromkeys(effects[typed] for typed in [first, *members]))
         now, then = _difference(new[first], old[first]), _difference(old[first], new[first])
@@ -56,24 +56,25 @@ def _difference(words: str, other: str) -> str:
     return f"gets {', '.join(own) or 'none'}"
 
 
-def _groups(effects: Mapping[str, str]) -> Iterator[tuple[str, list[str]]]:
-    """First by the options that only changed requests have, then the rest by their effect."""
+def _groups(effects: Mapping[str, str], ran: list[str]) -> Iterator[tuple[str, list[str]]]:
+    """First by the options that mark the changed requests, then the rest by their effect."""
     left = [typed for typed in effects if effects[typed]]
-    unchanged = [_options(typed) for typed in effects if not effects[typed]]
-    causes = [
-        set(chosen)
+    unchanged = [_options(typed) for typed in ran if not effects[typed]]
+    exceptions = {
+        cause: sum(cause <= options for options in unchanged)
         for size in (1, 2)
         for typed in left
-        for chosen in itertools.combinations(sorted(_options(typed)), size)
-        if unchanged and not any(set(chosen) <= options for options in unchanged)
-    ]
-    while causes:
-        groups = ((it, [typed for typed in left if it <= _options(typed)]) for it in causes)
-        cause, members = max(groups, key=lambda group: len(group[1]))
-        if len(members) < 2:  # one request is no evidence of a cause
+        for cause in map(frozenset, itertools.combinations(sorted(_options(typed)), size))
+    }
+    while left and unchanged and exceptions:
+        having = {it: [typed for typed in left if it <= _options(typed)] for it in exceptions}
+        evidence = {it: len(having[it]) - exceptions[it] for it in exceptions}
+        cause = max(evidence, key=evidence.__getitem__)
+        if evidence[cause] < 2:  # one request shows no cause
             break
-        yield f"Requests with {' and '.join(sorted(cause))}", members
-        left = [typed for typed in left if typed not in members]
+        who = "Most requests" if exceptions[cause] else "Requests"
+        yield f"{who} with {' and '.join(sorted(cause))}", having[cause]
+        left = [typed for typed in left if typed not in having[cause]]
     for effect in dict.fromkeys(effects[typed] for typed in left):
         members = [typed for typed in left if effects[typed] == effect]
         shared = sorted(set.intersection(*map(_options, members))) if len(members) > 1 else []

@@ -19,6 +19,7 @@ from atf.slurm.gres import Allocation
 from atf.upgrade.verdict import Answer
 
 _FORGETTING = find("restart-forgets-shared-gpu")
+_TWICE = "was also given to another job."
 _PATIENCE = 60
 
 
@@ -47,12 +48,13 @@ def rehearse(answer: Answer, twin: Shape, old: Path, new: Path, usual: Collectio
         faults = []
         try:
             for pair, fault in _upgrade(sandbox, pairs, new):
-                if pair.held.shares and not pair.waiter and _FORGETTING.id in usual:
+                if pair.held.shares and fault.endswith(_TWICE) and _FORGETTING.id in usual:
                     answer.conditions = [f"no {pair.held.kind} job runs when the controller stops"]
                     fault += f" Any restart does that (known defect {_FORGETTING.id}). "
                     answer.details.append(fault + _FORGETTING.workaround)
                 else:
-                    faults.append(fault)
+                    advice = f" Let {pair.held.kind} jobs end first." * bool(pair.held.shares)
+                    faults.append(fault + advice)
         except Wrong as error:
             faults.append(str(error))
     answer.details[:0], answer.is_against = faults, bool(faults)
@@ -69,7 +71,9 @@ def _start(cluster: Cluster) -> list[_Pair]:
     """A twin has two nodes of each kind. The second is for shares."""
     nodes, pairs = list(cluster.nodes.values()), []
     for whole, shared in zip(nodes[::2], nodes[1::2], strict=True):
-        requests = [(whole, "gpu:1"), *[(shared, f"{shared.sharing}:1")] * bool(shared.sharing)]
+        requests = [(whole, "gpu:1")]
+        if shared.sharing and not shared.is_given_whole:
+            requests.append((shared, f"{shared.sharing}:1"))
         for node, request in requests:
             job = _submit(cluster, node, request).started()
             pairs.append(_Pair(node, request, job, job.allocation, None))
@@ -86,7 +90,8 @@ def _upgrade(sandbox: Sandbox, pairs: list[_Pair], new: Path) -> Iterator[tuple[
         sandbox.control.wait_until_registered()
     except CouldNotCheck as error:
         if sandbox.keeper.has_ended("slurmctld"):
-            raise Wrong(f"The new controller does not start on the old state: {error}") from None
+            said = " ".join(str(error).splitlines()[-1].split())
+            raise Wrong(f"The new controller does not start on the old state: {said}") from None
         raise
     yield from _losses(pairs, "controller")
     for name in sandbox.shape.named_nodes():
@@ -97,8 +102,20 @@ def _upgrade(sandbox: Sandbox, pairs: list[_Pair], new: Path) -> Iterator[tuple[
     for pair in pairs:
         pair.holder.release()
     for pair in pairs:
-        if pair.waiter and len(pair.waiter.started().allocation.gpus) != len(pair.node.gpus):
+        if used := _still_used(sandbox, pair):
+            yield pair, f"Once {pair.subject} has ended, its node still shows GresUsed={used}."
+        elif pair.waiter and len(pair.waiter.started().allocation.gpus) != len(pair.node.gpus):
             yield pair, f"The job that waited behind {pair.subject} got other GPUs than it asked."
+
+
+def _still_used(sandbox: Sandbox, pair: _Pair) -> str | None:
+    """What a node that has no job left keeps counting as in use."""
+    for _ in ticks(_PATIENCE / 12, first=0.1, longest=0.5):
+        record = sandbox.look_at([pair.node.name], anew=True)[pair.node.name]
+        if not record.gres_in_use or (pair.waiter and pair.waiter.state != "PENDING"):
+            return None
+    is_idle = "IDLE" in record.states and "COMPLETING" not in record.states
+    return record.fields["GresUsed"] if is_idle else None
 
 
 def _losses(pairs: list[_Pair], upgraded: str) -> Iterator[tuple[_Pair, str]]:
@@ -112,7 +129,7 @@ def _losses(pairs: list[_Pair], upgraded: str) -> Iterator[tuple[_Pair, str]]:
             raise Wrong(f"{when}, {pair.subject} has GPUs {now.devices}, not {pair.held.devices}.")
     for pair in _overtaken(pairs):
         _drop_waiter(pair)
-        yield pair, f"{when}, the GPU of {pair.subject} was also given to another job."
+        yield pair, f"{when}, the GPU of {pair.subject} {_TWICE}"
 
 
 def _overtaken(pairs: list[_Pair]) -> list[_Pair]:

@@ -27,7 +27,7 @@ def loaded(folder):
 def test_a_site_with_a_database_scripts_and_plugins_is_sound(site, edited):
     tracked = "slurm.conf: AccountingStorageTRES=gres/gpu"
     tree = "slurm.conf: TopologyPlugin=topology/tree", "topology.conf: SwitchName=s Nodes=b[1-3]"
-    fair = "slurm.conf: PriorityType=priority/multifactor\nPriorityUsageResetPeriod=NOW"
+    fair = "slurm.conf: PriorityType=priority/multifactor\nPriorityFlags=NO_FAIR_TREE"
     quiet = "slurm.conf: SlurmctldDebug=quiet"
     for folder in (site, edited(DATABASE, BILLED, tracked, fair, quiet, *tree)):
         diagnosis = loaded(folder)

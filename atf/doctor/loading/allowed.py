@@ -62,7 +62,7 @@ _KEYS = {kind: set(keys.lower().split()) for kind, keys in {"": _CLUSTER, **_REC
 _NEED_A_DATABASE = (
     "accountingstorageenforce",
     "accountingstoragetres",
-    "priorityusageresetperiod",
+    "priorityflags",
     "qos",
 )
 _JUDGED_BY_NAME = ("accounting_storage/mysql", "job_container/tmpfs", "namespace/tmpfs")
