@@ -22,6 +22,7 @@ from atf.suite import is_in_suite, suite_folder
 # In pytest's order, each with the tables or sections that it reads there.
 _INI_FILES = {
     "pytest.toml": ("pytest",),
+    ".pytest.toml": ("pytest",),
     "pytest.ini": ("pytest",),
     ".pytest.ini": ("pytest",),
     "pyproject.toml": ("tool.pytest.ini_options", "tool.pytest"),

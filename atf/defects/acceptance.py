@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 
 from atf.cluster.node import Node
@@ -11,7 +12,7 @@ from atf.errors import BadInput
 
 class Acceptance:
     def __init__(self, settings: Iterable[str]) -> None:
-        self._named = set(" ".join(settings).replace(",", " ").split())
+        self._named = set(re.findall(r"""[^\s,'"]+""", " ".join(settings)))
         try:
             for word in self._named - {"all", "none"}:
                 find(word)
