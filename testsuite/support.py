@@ -5,6 +5,7 @@ import re
 import pytest
 
 from atf import NodeShape, Refused, Shape, needs
+from atf.cluster.polling import ticks
 
 # Slurm's words for a refusal, the same in all versions.
 INVALID_GRES = r"Invalid generic resource \(gres\) specification"
@@ -131,6 +132,11 @@ EQUALLY_NEAR = {
     )
 }
 DEVICE_VARIABLES = {"a variable for visible devices": lambda node: node.device_variables}
+
+
+def soon(condition):
+    """Whether it comes true within some passes of the scheduler."""
+    return any(condition() for _ in ticks(20, first=0.1, longest=0.3))
 
 
 def scontrol(cluster, *words):

@@ -6,7 +6,7 @@ from atf import NodeShape, Shape, needs
 from atf.rules import counts
 from atf.slurm import queries
 
-from .support import case, sandbox_of
+from .support import case, sandbox_of, scontrol, soon
 
 ACTS = {
     "restart": lambda control: control.restart_controller(),
@@ -88,32 +88,29 @@ def test_node_stays_in_service_through_a_takeover(cluster, node, exposed, known_
     assert cluster.srun(gres="gpu:2", node=node).devices == (0, 1)
 
 
+ONE_IS_MISSING = NodeShape(1, "gpu:a:2,shard:8", gres_conf=["Name=gpu Type=a File={dev}/gpu0"])
+
+
 @needs(
-    shape=sandbox_of("gpu:2,shard:8", "Name=gpu File={dev}/gpu[0-1]", "Name=shard Count=8"),
+    shape=Shape((NodeShape(1, "gpu:a:2,shard:8"), ONE_IS_MISSING)),
     shard=True,
-    sandbox="it takes a GPU out of gres.conf, and puts it back",
+    sandbox="a faulty node that is mended",
 )
-def test_node_that_comes_back_from_being_invalid_has_all_its_devices(cluster, node):
-    """A node that lost a GPU takes no jobs. Once it is mended and resumed, it is as it was."""
-    control, conf = cluster.provider.control, cluster.provider.path / "gres.conf"
-    sound = conf.read_text()
+def test_node_that_comes_back_from_being_invalid_has_all_its_devices(cluster, known_defect):
+    """A node that lacked a GPU is mended and resumed. Then its shares are spread over both."""
+    assert "count reported lower" in cluster.nodes["n2"].record.trouble
+    conf = cluster.provider.path / "gres.conf"
+    conf.write_text(conf.read_text().replace("/gpu0\n", "/gpu[0-1]\n"))
+    cluster.provider.control.restart_node("n2")
+    scontrol(cluster, "update", "NodeName=n2", "State=RESUME")
 
-    def trouble_after_restart(text):
-        conf.write_text(text)
-        control.restart_node(node.name)
-        return queries.nodes(cluster.slurm)[node.name].trouble
+    show = ["srun", "--immediate", "--nodelist=n2", "--gres=shard:4", "printenv", "SLURM_STEP_GPUS"]
+    assert soon(lambda: not queries.nodes(cluster.slurm)["n2"].trouble)
+    first = cluster.salloc(gres="shard:4", node="n2").allocation.devices
+    second = cluster.slurm.run(show).stdout.split()
 
-    assert "count reported lower" in trouble_after_restart(sound.replace("[0-1]", "0"))
-    trouble_after_restart(sound)
-    cluster.slurm.run(["scontrol", "update", f"NodeName={node}", "State=RESUME"])
-
-    first = cluster.salloc(gres="shard:4", node=node).started()
-    second = cluster.salloc(gres="shard:4", node=node)
-    assert not second.is_waiting()
-    assert [first.allocation.shares, second.allocation.shares] in (
-        [{0: 4}, {1: 4}],
-        [{1: 4}, {0: 4}],
-    )
+    known_defect("mended-node-keeps-wrong-shares", shows=(first, second) == ((0,), ["0"]))
+    assert (first, second) in (((0,), ["1"]), ((1,), ["0"]))
 
 
 HALF_A_SOCKET = NodeShape(1, "gpu:2", gres_conf=["Name=gpu File={dev}/gpu[0-1] Cores=0-1"])

@@ -3,18 +3,12 @@
 import pytest
 
 from atf import NodeShape, Shape, Wrong, needs
-from atf.cluster.polling import ticks
 
-from .support import case, sandbox_of, scontrol
+from .support import case, sandbox_of, scontrol, soon
 
 ONE_GPU = sandbox_of("gpu:a:1,shard:4")
 SHARED = sandbox_of("gpu:a:2,shard:8")
 in_a_sandbox = needs(sandbox="a queue that nobody else uses")
-
-
-def soon(condition):
-    """Whether it comes true within some passes of the scheduler."""
-    return any(condition() for _ in ticks(20, first=0.1, longest=0.3))
 
 
 def starts(job):
@@ -133,7 +127,7 @@ def test_waiting_job_starts_with_what_it_was_changed_to(
     """After `scontrol update`, a job that waited for two GPUs starts with the new count."""
     cluster.salloc(gres="gpu:1", node=node).started()
     job = getattr(cluster, command)(gres="gpu:2", node=node)
-    assert job.pending_reason() == "Resources"
+    assert job.is_waiting()
 
     scontrol(cluster, "update", f"JobId={job.id}", change)
     job.request = job.request.parse(f"gres=gpu:{gpus}")

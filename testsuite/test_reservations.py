@@ -1,11 +1,13 @@
 """Reservations: GPUs that are set aside go to the reservation's jobs, and to no others."""
 
+import contextlib
 import getpass
 
 import pytest
 
 from atf import NodeShape, Shape, needs
 from atf.cluster.shape import SLURMDBD
+from atf.slurm import queries
 
 from .support import is_refused, scontrol
 
@@ -69,3 +71,16 @@ def test_reservation_keeps_its_gpu_through_a_restart(cluster, reserve):
     cluster.provider.control.restart_all()
 
     assert granted(cluster, reservation="mine")
+
+
+def test_gpus_that_jobs_are_using_cannot_be_reserved_for_now(cluster, reserve, known_defect):
+    """A reservation that would begin at once is refused while a job has the GPUs."""
+    assert granted(cluster, node="n2")
+    assert granted(cluster, node="n2")
+
+    with contextlib.suppress(AssertionError):
+        reserve("n2")
+
+    is_reserved = "mine" in queries.reservations(cluster.slurm)
+    known_defect("reservation-takes-busy-gpus", shows=is_reserved)
+    assert not is_reserved

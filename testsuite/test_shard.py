@@ -146,6 +146,19 @@ def test_shards_are_bound_per_task_or_not_at_all(cluster, node, whole, binding):
     assert sorted(task.devices for task in job.tasks) == expected
 
 
+@with_parameter("MULTIPLE_SHARING_GRES_PJ")
+@needs(
+    jobs=4, features=("--tres-per-task",), having={"4 shards per GPU": lambda n: n.shares[0] >= 4}
+)
+def test_shards_of_a_task_come_from_one_gpu(cluster, node, whole):
+    """A GPU with too few shards left for a task is passed over."""
+    first = cluster.salloc(gres=f"shard:{whole - 1}", node=node).started()
+    job = cluster.srun(tres_per_task="gres/shard:2", ntasks=2, node=node)
+
+    assert not set(job.allocation.shares) & set(first.allocation.shares)
+    assert sum(job.allocation.shares.values()) == 4
+
+
 @with_parameter("LL_SHARED_GRES")
 @needs(jobs=2)
 def test_ll_shared_gres_picks_the_least_loaded_gpu(cluster, node):

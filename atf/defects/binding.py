@@ -183,7 +183,7 @@ DEFECTS = (
             f"""
             for request in -c4 "-N1 -n2"; do
               salloc -Q $request --gpus=3 {_ENFORCED} \\
-                sh -c 'scontrol -d show job $SLURM_JOB_ID | grep CPU_IDs'
+                sh -c 'scontrol -d show job $SLURM_JOB_ID | grep "^ *Nodes="'
             done | grep -Eqv "([89]|1[0-5]) Mem" && echo one || echo both
             """,
             right="both",

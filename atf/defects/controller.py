@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from atf.defects.record import Defect, Example, Trait, site
+from atf.defects.record import Defect, Example, Harm, Trait, site
 
 _REQUESTED = 'scontrol show job | grep -E -m1 "^ *(Req)?TRES=" | grep -o'
 
@@ -99,7 +99,7 @@ DEFECTS = (
         description="Backfill expects a job to start at once though its GPU is taken, if one of "
         "the two asks for shares and the other for the whole GPU.",
         proof="The changelog of 25.05.0 has the fix.",
-        first="23.11",
+        first="24.11",
         last="24.11",
         fixed_in="25.05.0",
         traits=(Trait.SHARED,),
@@ -163,5 +163,29 @@ DEFECTS = (
         traits=None,
         workaround="Jobs can ask for the GPUs without a type.",
         example="test_new_type_takes_effect_with_a_restart",
+    ),
+    Defect(
+        id="reservation-takes-busy-gpus",
+        description="A reservation of GPUs begins while jobs are still using them.",
+        proof="The changelog of 25.11.2 has the fix.",
+        first="23.11",
+        last="25.05",
+        fixed_in="25.11.2",
+        traits=None,
+        workaround="Reserving whole nodes avoids it.",
+        example="test_gpus_that_jobs_are_using_cannot_be_reserved_for_now",
+    ),
+    Defect(
+        id="mended-node-keeps-wrong-shares",
+        description="A node that first registered with a GPU too few keeps all of its shares on "
+        "the others once it is mended, so that those are given out beyond their count.",
+        proof="The changelog of 25.05.0 has the fix.",
+        first="22.05",
+        last="24.11",
+        fixed_in="25.05.0",
+        traits=None,
+        harm=Harm.GIVEN_TWICE,
+        workaround="Look at such a node's shares with scontrol -d show node before it takes jobs.",
+        example="test_node_that_comes_back_from_being_invalid_has_all_its_devices",
     ),
 )

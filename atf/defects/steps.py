@@ -181,4 +181,30 @@ DEFECTS = (
             wrong="refused",
         ),
     ),
+    Defect(
+        id="overlap-step-short-of-cpus",
+        description="A step of --overlap whose task needs more cores than its GPU's socket has "
+        "gets only those.",
+        proof="The changelog of 25.05.0 has the fix.",
+        first="22.05",
+        last="24.11",
+        fixed_in="25.05.0",
+        traits=(Trait.CORES,),
+        workaround="Such steps can do without --overlap.",
+        symptom=lambda case: (
+            not case.is_job
+            and case.lacks(About.CPUS)
+            and case.asks("overlap", "cpus-per-task")
+            and any(gpu.cores for gpu in case.node.gpus)
+        ),
+        example=Example(
+            bound(1),
+            """
+            salloc -Q -n8 --gres=gpu:2 srun --overlap -n1 -c6 --gres=gpu:1 \\
+              printenv SLURM_CPUS_ON_NODE | grep -x 4 || echo enough
+            """,
+            right="enough",
+            wrong="4",
+        ),
+    ),
 )

@@ -21,6 +21,7 @@ _LINE = " \\\n    ".join(f"${{{name}+{name}=${name}}}" for name in _REPORTED)
 
 # In seconds. A node takes a launch in the second of a requeue for one of the run before.
 REQUEUE_PAUSE = 1
+RACERS = 3
 TASK_FILE, RUN_FILE, RECORD_FILE = "task.sh", "run.sh", "record"
 SCRIPTS = {
     TASK_FILE: f"""\
@@ -45,14 +46,22 @@ echo {_LINE}
 def launch(operation: Operation, job_id: str = "") -> list[str]:
     """What starts a job or a step. It is run in a folder that has the SCRIPTS."""
     asked = operation.request.argv
-    if operation.verb is Verb.ALLOCATE:
+    if operation.verb in (Verb.ALLOCATE, Verb.RACE):
         return ["salloc", "--no-shell", "--immediate", *asked]
     if operation.verb is Verb.RUN:
         job = ["--immediate", *asked, f"./{RUN_FILE}"]
         if operation.step is None:
             return ["srun", *job]
         return ["salloc", *job, "srun", "--immediate", *operation.step.argv, f"./{RUN_FILE}"]
-    if operation.verb is Verb.SUBMIT:
+    if operation.verb is Verb.UPDATE:  # held, with one of each GRES
+        asked = [
+            "--hold",
+            *(
+                re.sub(r"(?<=:)\d+(?=,|$)", "1", word) if word.startswith("--gres=") else word
+                for word in asked
+            ),
+        ]
+    if operation.verb in (Verb.SUBMIT, Verb.UPDATE):
         batch = ["--parsable", "--requeue", "--output=/dev/null"]
         return ["sbatch", *batch, *asked, TASK_FILE, operation.name]
     return ["srun", f"--jobid={job_id}", *asked, f"./{TASK_FILE}", operation.name]
@@ -66,6 +75,12 @@ def as_typed(run: Operation) -> list[str]:
 def requeue(job_id: str) -> list[str]:
     """For scontrol: back to the queue; then, once its devices are back, to start without delay."""
     return [f"requeuehold {job_id}", f"update JobId={job_id} StartTime=now", f"release {job_id}"]
+
+
+def update(operation: Operation, job_id: str) -> list[str]:
+    """For scontrol: gives a held job the GRES that it is to have, and lets it start."""
+    gres = operation.request.options.get("gres")
+    return [*[f"update JobId={job_id} Gres={gres}"] * bool(gres), f"release {job_id}"]
 
 
 def job_id(answer: str) -> str | None:

@@ -11,7 +11,7 @@ from atf.explore import combinations, commands
 from atf.explore.driver import Driver, driving, driving_on
 from atf.explore.events import Event
 from atf.explore.layout import Layout
-from atf.explore.operations import Operation
+from atf.explore.operations import Operation, Verb
 from atf.explore.tasks import variables
 from atf.rules.history import Hold
 from atf.rules.violation import About, Rule, Violation
@@ -84,6 +84,8 @@ def driving_layout(layout: Layout) -> Iterator[Driver]:
 
 def _outcome(event: Event) -> dict[About, str]:
     """How much of everything. Which nodes and devices Slurm picks is its own business."""
+    if event.operation.verb is Verb.RACE:
+        return {About.GPUS: f"{len(event.jobs)} jobs"}
     if event.refusal:
         return {About.GPUS: "has its step refused" if event.allocations else "is not granted"}
     given = event.allocations

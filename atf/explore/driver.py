@@ -3,53 +3,32 @@
 from __future__ import annotations
 
 import contextlib
-import subprocess
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from atf.cluster.polling import Backoff, ticks
+from atf.cluster.polling import Backoff
 from atf.cluster.shape import Shape
-from atf.errors import BadInput, CouldNotCheck
+from atf.errors import CouldNotCheck
 from atf.explore import commands
 from atf.explore.console import Console
 from atf.explore.events import Event
-from atf.explore.operations import RESTARTS, Operation, Verb
+from atf.explore.operations import BEGINNINGS, RESTARTS, Operation, Verb
 from atf.explore.single import Run
-from atf.explore.tasks import Tasks, variables, views_by_node
-from atf.rules import counts, fits, grants, history
+from atf.explore.stage import Running, Stage
+from atf.explore.tasks import variables, views_by_node
+from atf.rules import counts, fits, grants
 from atf.rules.history import Hold
 from atf.rules.holds import judge
-from atf.rules.request import Request
-from atf.rules.violation import Rule, Violation
 from atf.sandbox.programs import Prefix
 from atf.sandbox.provider import Sandbox
 from atf.slurm.commands import stop
-from atf.slurm.records import NodeRecord
+from atf.slurm.releases import silent_wait
 
 _Driver = TypeVar("_Driver", bound="Driver")
 
-_PATIENCE = 30
 _NO_ROOM = ("Resources", "Priority", "BadConstraints")
-
-
-class Rejected(BadInput):
-    """The shape cannot be searched."""
-
-
-@dataclass(eq=False)
-class Running:
-    """A job or a step."""
-
-    name: str
-    id: str
-    request: Request
-    holds: list[Hold] = field(default_factory=list)
-    job: Running | None = None
-    srun: subprocess.Popen[str] | None = None
-    is_batch: bool = False
-    is_suspended: bool = False
 
 
 @contextlib.contextmanager
@@ -72,27 +51,7 @@ def driving_on(sandbox: Sandbox, kind: type[_Driver]) -> Iterator[_Driver]:
                 step.srun.wait()
 
 
-class Driver:
-    def __init__(self, sandbox: Sandbox, console: Console) -> None:
-        self.sandbox = sandbox
-        self.nodes = sandbox.inventory.nodes
-        self.jobs: dict[str, Running] = {}
-        self.steps: dict[str, Running] = {}
-        self._unlimited = fits.unlimited_nodes(sandbox.inventory)
-        self._console = console
-        self._tasks = Tasks(sandbox.workspace.path, sandbox.slurm)
-        self._ended: list[Hold] = []
-        self._begun = time.monotonic()
-        if troubles := [node.record.trouble for node in self.nodes.values() if node.record.trouble]:
-            raise Rejected(f"Slurm rejects the configuration: {'; '.join(troubles)}")
-        if "cons_tres" not in (select := sandbox.inventory.config.get("selecttype", "")):
-            raise Rejected(f"the search needs select/cons_tres, and this cluster has {select}")
-
-    @property
-    def holds(self) -> list[Hold]:
-        """What is held now."""
-        return [hold for each in (*self.jobs.values(), *self.steps.values()) for hold in each.holds]
-
+class Driver(Stage):
     def perform(self, operation: Operation) -> Event | None:
         """None if the operation has nothing to act upon, as happens while shrinking."""
         if not self._is_possible(operation):
@@ -106,17 +65,12 @@ class Driver:
                 raise
             event.violations.append(crash)
         # All that is held overlaps now, and what has ended was judged while it was held.
-        if operation.verb not in (Verb.CANCEL, Verb.CANCEL_ALL, Verb.END_STEP, Verb.RUN):
+        if operation.verb not in (Verb.CANCEL, Verb.CANCEL_ALL, Verb.END_STEP, Verb.RUN, Verb.RACE):
             event.violations[:0] = judge(self.holds)
         event.ended = tuple(self._ended)
         if not self.jobs:
             self._ended.clear()
         return event
-
-    def is_idle(self) -> bool:
-        """Cancels all jobs, and tells whether the nodes have everything back."""
-        nodes = self._cancel(list(self.jobs.values())) if self.jobs else self._console.nodes()
-        return not any(node.trouble or node.gres_in_use for node in nodes)
 
     def _is_possible(self, operation: Operation) -> bool:
         verb, job = operation.verb, self.jobs.get(operation.job)
@@ -128,7 +82,7 @@ class Driver:
         if (named and named not in among) or count > len(among):
             return False
         if job is None:
-            return verb in (Verb.ALLOCATE, Verb.SUBMIT, Verb.RUN)
+            return verb in BEGINNINGS
         if job.is_suspended:
             return verb in (Verb.RESUME, Verb.CANCEL)
         return {
@@ -140,8 +94,10 @@ class Driver:
     def _dispatch(self, operation: Operation, event: Event) -> None:
         job = self.jobs.get(operation.job)
         match operation.verb:
-            case Verb.ALLOCATE | Verb.SUBMIT:
+            case Verb.ALLOCATE | Verb.SUBMIT | Verb.UPDATE:
                 self._submit(operation, event)
+            case Verb.RACE:
+                self._race(operation, event)
             case Verb.RUN:
                 self._run(operation, event)
             case Verb.CANCEL | Verb.CANCEL_ALL:
@@ -188,14 +144,36 @@ class Driver:
         idle = {} if self.jobs else self._unlimited
         event.violations += event.run.violations(self.nodes, idle, self.holds)
 
+    def _race(self, operation: Operation, event: Event) -> None:
+        argv, run = commands.launch(operation), self.sandbox.slurm.run
+        with ThreadPoolExecutor(commands.RACERS) as pool:
+            said = list(pool.map(lambda _: run(argv).stderr, range(commands.RACERS)))
+        winners = []
+        for number, text in enumerate(said, 1):
+            if job_id := commands.job_id(text):
+                winners.append(Running(f"{operation.name}{number}", job_id, operation.request))
+                self._await_start(winners[-1], Event(operation, event.time))
+            else:
+                commands.refusal(text)  # which raises if it is none
+        event.jobs = [job.name for job in winners]
+        event.violations += judge(self.holds)
+        if winners:
+            self._check_returned(self._cancel(winners), event)
+
     def _submit(self, operation: Operation, event: Event) -> None:
-        is_batch = operation.verb is Verb.SUBMIT
+        is_batch = operation.verb is not Verb.ALLOCATE
         if is_batch:
             self._tasks.prepare(operation.name)
         result = self.sandbox.slurm.run(commands.launch(operation), cwd=self._tasks.folder)
         if result.ok and (job_id := commands.job_id(result.stdout + result.stderr)):
             job = Running(operation.name, job_id, operation.request, is_batch=is_batch)
-            self._await_start(job, event)
+            if operation.verb is Verb.UPDATE:
+                for command in commands.update(operation, job_id):
+                    event.refusal = event.refusal or self._console.ask(command).strip()
+            if event.refusal:
+                self._cancel([job])
+            else:
+                self._await_start(job, event)
         else:
             event.refusal = commands.refusal(result.stderr)
         if event.refusal and not self.jobs:
@@ -204,9 +182,13 @@ class Driver:
             )
 
     def _await_start(self, job: Running, event: Event) -> None:
+        inventory = self.sandbox.inventory
+        silent_until = time.monotonic() + silent_wait(inventory.version, inventory.config)
+
         def is_decided() -> bool:
             record = self._console.job(job.id)
-            return record.state != "PENDING" or record.reason in _NO_ROOM
+            has_no_room = record.reason in _NO_ROOM or time.monotonic() > silent_until
+            return record.state != "PENDING" or has_no_room
 
         if job.is_batch:
             self._wait(f"the scheduler to look at job {job.name}", is_decided, 0.2, 0.3)
@@ -229,13 +211,6 @@ class Driver:
         if record.state != "RUNNING" or not job.holds:
             raise CouldNotCheck(f"cannot tell what job {job.name} was given:\n{record.text}")
 
-    def _cancel(self, jobs: list[Running]) -> list[NodeRecord]:
-        """Returns the nodes as they are once the jobs have left them."""
-        result = self.sandbox.slurm.run(["scancel", *(job.id for job in jobs)])
-        if not result.ok:
-            raise CouldNotCheck(str(result))
-        return self._await_end(jobs)
-
     def _requeue(self, job: Running, event: Event) -> None:
         withdraw, *start_again = commands.requeue(job.id)
         self._console.do(withdraw)
@@ -247,24 +222,6 @@ class Driver:
         self._await_start(job, event)
         if event.refusal and not self.jobs:
             event.violations += fits.job_fits(job.name, job.request, self._unlimited, event.refusal)
-
-    def _await_end(self, jobs: list[Running], first: float = 0.04) -> list[NodeRecord]:
-        nodes: list[NodeRecord] = []
-
-        def have_left() -> bool:
-            nodes[:] = self._console.nodes()
-            return not any("COMPLETING" in node.states for node in nodes)
-
-        self._wait(f"job {jobs[0].name} to end", have_left, first, 0.1)
-        for job in jobs:
-            self.jobs.pop(job.name, None)
-            history.end(job.holds)
-            self._ended += job.holds
-        for step in [step for step in self.steps.values() if step.job in jobs]:
-            assert step.srun
-            stop(step.srun)
-            del self.steps[step.name]
-        return nodes
 
     def _start_step(self, job: Running, operation: Operation, event: Event) -> None:
         name, log = operation.name, self._tasks.prepare(operation.name)
@@ -308,33 +265,3 @@ class Driver:
         self._tasks.release(step.name)
         self._wait(f"step {step.name} to end", has_ended)
         del self.steps[step.name]
-
-    def _check_returned(self, records: list[NodeRecord], event: Event) -> None:
-        event.used = " ".join(f"{node.name} {node.fields.get('GresUsed')}" for node in records)
-        event.violations += counts.returned(records, self.nodes, self.holds)
-
-    def _check_kept(self, jobs: list[Running], event: Event) -> None:
-        for job in jobs:
-            record = self._console.job(job.id)
-            if record.state not in ("RUNNING", "SUSPENDED"):
-                raise CouldNotCheck(f"job {job.name} is {record.state}, though nothing ended it")
-            event.given[job.name] = commands.given(record)
-            event.violations += counts.kept(job.holds, record.allocations)
-
-    def _crash(self) -> Violation | None:
-        daemons = ("slurmctld", *self.nodes)
-        if not (ended := [name for name in daemons if self.sandbox.keeper.has_ended(name)]):
-            return None
-        text = f"the daemon {ended[0]} ended. {self.sandbox.keeper.last_words(ended[0])}"
-        return Violation(Rule.CRASH, text, ())
-
-    def _wait(
-        self, what: str, is_done: Callable[[], bool], first: float = 0.03, longest: float = 0.05
-    ) -> None:
-        # A needless look takes CPU time from the other workers, and a pause takes none.
-        time.sleep(first)
-        for _ in ticks(_PATIENCE, first, longest):
-            if is_done():
-                return
-            self.sandbox.keeper.check()
-        raise CouldNotCheck(f"timed out after {_PATIENCE} s waiting for {what}")

@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from atf.explore.commands import RACERS
 from atf.explore.operations import Operation, Verb
 from atf.explore.single import Run
 from atf.rules.history import Hold
@@ -38,6 +39,8 @@ class Event:
     @property
     def count(self) -> int:
         """How many operations it stands for. A run is a job's start, its step and its end."""
+        if self.operation.verb is Verb.RACE:
+            return RACERS + len(self.jobs)
         if self.operation.verb is Verb.RUN and self.allocations:
             return 3
         return len(self.jobs) if self.operation.verb is Verb.CANCEL_ALL else 1

@@ -21,9 +21,21 @@ from atf.slurm.version import Version
 
 _SEQUENCES_PER_LAYOUT = 12
 _SITES_PER_DEAL = 2
-_QUICK: dict[Verb, float] = {Verb.ALLOCATE: 9, Verb.CANCEL: 5, Verb.START_STEP: 3, Verb.END_STEP: 1}
+_QUICK: dict[Verb, float] = {
+    Verb.ALLOCATE: 9,
+    Verb.CANCEL: 5,
+    Verb.START_STEP: 3,
+    Verb.END_STEP: 1,
+    Verb.RACE: 0.5,
+}
 # Slurm makes each of these wait for one to four seconds, so only some sequences have them.
-_SLOW = {Verb.SUBMIT: 1, Verb.REQUEUE: 2, Verb.SUSPEND: 2, **dict.fromkeys(RESTARTS, 0.4)}
+_SLOW = {
+    Verb.SUBMIT: 1,
+    Verb.UPDATE: 1,
+    Verb.REQUEUE: 2,
+    Verb.SUSPEND: 2,
+    **dict.fromkeys(RESTARTS, 0.4),
+}
 _SHARES = {"mps": (100, 300, 200, 24, 50), "shard": (4, 8, 2, 3, 1)}
 _MOST_GPUS = 4
 

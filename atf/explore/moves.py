@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 from atf.cluster.node import Node
-from atf.explore.driver import Driver, Running
-from atf.explore.operations import RESTARTS, Operation, Verb, job_name
+from atf.explore.driver import Driver
+from atf.explore.operations import BEGINNINGS, RESTARTS, Operation, Verb, job_name
+from atf.explore.stage import Running
 from atf.rules.history import Hold
 from atf.rules.request import Request
 
@@ -60,7 +61,9 @@ class Player:
             return Operation(Verb.START_STEP, name, _step_request(job, move))
         if (verb is Verb.CANCEL and jobs) or len(jobs) >= _MOST_JOBS:
             return Operation(Verb.CANCEL, _pick(jobs, move.target).name)
-        verb = Verb.SUBMIT if verb in (Verb.SUBMIT, Verb.REQUEUE) else Verb.ALLOCATE
+        verb = (
+            Verb.SUBMIT if verb is Verb.REQUEUE else verb if verb in BEGINNINGS else Verb.ALLOCATE
+        )
         return Operation(verb, next(self._job_names), self._job_request(move))
 
     def _job_request(self, move: Move) -> Request:

@@ -15,6 +15,8 @@ class Verb(enum.Enum):
     ALLOCATE = "allocate"
     SUBMIT = "submit"
     RUN = "run"
+    UPDATE = "submit and then change to"
+    RACE = "race"
     CANCEL = "cancel"
     START_STEP = "start step"
     END_STEP = "end step"
@@ -27,6 +29,7 @@ class Verb(enum.Enum):
     CANCEL_ALL = "cancel all jobs"
 
 
+BEGINNINGS = (Verb.ALLOCATE, Verb.SUBMIT, Verb.RUN, Verb.UPDATE, Verb.RACE)
 RESTARTS = (Verb.RESTART, Verb.TAKE_OVER, Verb.RECONFIGURE)
 
 

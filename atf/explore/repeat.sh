@@ -30,6 +30,14 @@ given() { { [ -n "$1" ] && scontrol --details show job "$1"; } | grants; }
 run() { : >record && "$@" >run.told 2>>commands.log; await is_empty --states=completing; }
 ran() { grants <record; }
 
+# Arguments: a count and a command. Submits that many at once, and cancels those that are granted.
+race() {
+    count=$1 && shift
+    ids=$(for _ in $(seq "$count"); do "$@" 2>&1 | job_id & done)
+    for id in $ids; do scancel "$id" && await has_ended "$id"; done
+    echo "$(echo "$ids" | grep -c .) granted"
+}
+
 told() { sort "$1.told" | sed -E "s/ (@UNSHOWN@)=[^ ]*//g" | one_line; }
 
 used() {
@@ -97,6 +105,13 @@ restart_controller() {
     await is_up
 }
 
+start_munge() {
+    bin/munged --foreground --force --socket="$dir/$1.socket" --key-file="$dir/munge.key" \
+        --pid-file="$dir/$1.pid" --seed-file="$dir/$1.seed" >"$1.out" 2>&1 &
+    daemons="$daemons $!"
+    await test -e "$1.pid"
+}
+
 start_slurm() {
     mkdir bin dev log spool state
     for name in munged slurmctld slurmd slurmstepd; do
@@ -127,20 +142,20 @@ start_slurm() {
     chmod +x ./*.sh
 
     (umask 077 && head -c 128 /dev/urandom >munge.key)
-    bin/munged --foreground --force --socket="$dir/munge.socket" --key-file="$dir/munge.key" \
-        --pid-file="$dir/munge.pid" --seed-file="$dir/munge.seed" >munged.out 2>&1 &
-    daemons=$!
-    await test -e munge.pid
+    start_munge munge
     start_controller
     await scontrol show partition >/dev/null
     for name in @NODES@; do
         mkdir "spool/$name"
-        bin/slurmd -D -N "$name" -d "$dir/bin/slurmstepd" >"$name.out" 2>&1 &
+        # Most builds refuse a credential that their munged has seen, even for another node.
+        start_munge "munge-$name"
+        printf 'Include %s\nAuthInfo=socket=%s\n' "$SLURM_CONF" "$dir/munge-$name.socket" >"$name.conf"
+        SLURM_CONF=$dir/$name.conf bin/slurmd -D -N "$name" -d "$dir/bin/slurmstepd" >"$name.out" 2>&1 &
         daemons="$daemons $!"
     done
     await is_up
-    # slurmd has read it. srun must not, for it may be called at another address than the host's.
-    sed -i 's/,NoInAddrAny//' slurm.conf
+    # slurmd has read it. srun must not where the host is 127.0.1.1, as it is called at 127.0.0.1.
+    case $address in 127.0.1.*) sed -i 's/,NoInAddrAny//' slurm.conf ;; esac
 }
 
 stop_slurm() {

@@ -35,8 +35,12 @@ SHIPPED = {
         "gpus-per-task=1 ntasks=4 nodes=1 cpus-per-task=2 threads-per-core=1",
         "gpus-per-task=1 ntasks=8 cpus-per-task=2 threads-per-core=1",
         "gpus-per-task=1 ntasks=4 nodes=1 threads-per-core=1",
+        "gres=gpu:2 ntasks-per-gpu=2 threads-per-core=1",
     ),
-    "sockets": ("gres=gpu:1 nodes=1 ntasks=2 distribution=block:block",),
+    "sockets": (
+        "gres=gpu:1 nodes=1 ntasks=2 distribution=block:block",
+        "gres=gpu:2 ntasks-per-gpu=2 distribution=block:block",
+    ),
     "limits": (
         "gpus-per-task=1 ntasks=1 cpus-per-task=1 mem-per-cpu=2000",
         "gres=gpu:1 cpus-per-gpu=2 mem=5000",
@@ -44,6 +48,10 @@ SHIPPED = {
     ),
     "defaults": ("gpus=2 ntasks=1", "gres=gpu:1 ntasks=3 cpus-per-task=1 mem-per-cpu=2500"),
     "unlike": ("gpus=4", "gpus=5", "gpus=5 ntasks=2", "gpus=4 ntasks=2 cpus-per-task=8"),
+    "bound-steps": tuple(
+        f"gres=gpu:2 nodes=1 mincpus=8 > gres=gpu:1 ntasks=1 cpus-per-task=6 {sharing}"
+        for sharing in ("exact", "overlap")
+    ),
     "shards": (
         "tres-per-task=gres/shard:1 ntasks=4 nodes=1 cpus-per-task=2",
         "tres-per-task=gres/shard:2 ntasks=4",

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from atf.explore.layout import Generated, Layout
-from atf.explore.operations import RESTARTS, Operation, Verb, renamed
+from atf.explore.operations import BEGINNINGS, RESTARTS, Operation, Verb, renamed
 from atf.rules import demand
 
 _SLOW = (*RESTARTS, Verb.SUSPEND, Verb.RESUME, Verb.REQUEUE)
@@ -70,7 +70,7 @@ def _with_fewer_operations(scenario: Scenario) -> Iterator[Scenario]:
 
 def _without(operations: list[Operation], first: int, end: int) -> list[Operation]:
     """Less a stretch, and whatever acts on the jobs and steps that begin in it."""
-    begins = (Verb.ALLOCATE, Verb.SUBMIT, Verb.START_STEP)
+    begins = (*BEGINNINGS, Verb.START_STEP)
     gone = {operation.name for operation in operations[first:end] if operation.verb in begins}
     rest = (each for each in operations[end:] if not {each.name, each.job} & gone)
     return [*operations[:first], *rest]
@@ -131,7 +131,9 @@ def _on_simpler_layouts(scenario: Scenario) -> Iterator[Scenario]:
 
 
 def _not_batch(operation: Operation) -> Operation:
-    verb = Verb.ALLOCATE if operation.verb is Verb.SUBMIT else operation.verb
+    verb = (
+        Verb.ALLOCATE if operation.verb in (Verb.SUBMIT, Verb.UPDATE, Verb.RACE) else operation.verb
+    )
     return dataclasses.replace(operation, verb=verb)
 
 

@@ -67,11 +67,16 @@ def _lines(event: Event, unshown: Sequence[str]) -> Iterator[str]:
     verb, name, job = operation.verb, operation.name, f"$job_{operation.job}"
     srun = f"srun_{name.replace('.', '_')}"
     launch = shlex.join(commands.launch(operation, "JOB")).replace("--jobid=JOB", f"--jobid={job}")
-    if verb in (Verb.SUBMIT, Verb.START_STEP, Verb.REQUEUE):
+    if verb in (Verb.SUBMIT, Verb.UPDATE, Verb.START_STEP, Verb.REQUEUE):
         yield f"prepare {name}"
     match verb:
         case Verb.ALLOCATE | Verb.SUBMIT:
             yield f"job_{name}=$({launch} 2>&1 | job_id)"
+        case Verb.UPDATE:
+            yield f"job_{name}=$({launch} 2>&1 | job_id)"
+            yield from (f"scontrol {command}" for command in commands.update(operation, job))
+        case Verb.RACE:
+            yield _saw(f"race {commands.RACERS} {launch}", f"{len(event.jobs)} granted")
         case Verb.CANCEL | Verb.CANCEL_ALL:
             yield "scancel " + " ".join(f"$job_{each}" for each in event.jobs)
             yield from (f'await has_ended "$job_{each}"' for each in event.jobs)
@@ -104,7 +109,7 @@ def _lines(event: Event, unshown: Sequence[str]) -> Iterator[str]:
     if any(violation.rule is Rule.CRASH for violation in event.violations):
         yield _saw("for pid in $controller $daemons; do is_gone $pid && echo ended; done", "ended")
         return
-    if verb in (Verb.SUBMIT, Verb.REQUEUE):
+    if verb in (Verb.SUBMIT, Verb.UPDATE, Verb.REQUEUE):
         yield f'await_script {name} "{job}"'
     if event.refusal and verb is not Verb.START_STEP:
         yield _saw(f'given "{job}"', "") + f"  # {event.refusal}"

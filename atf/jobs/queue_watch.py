@@ -11,6 +11,7 @@ from atf.jobs.holder import Company, Holder
 from atf.jobs.state import Phase
 from atf.slurm import hostlist, queries
 from atf.slurm.records import FINAL_STATES, JobRecord, NodeRecord
+from atf.slurm.releases import silent_wait
 from atf.waits import pending
 
 _LAUNCH_TIMEOUT = 60
@@ -44,6 +45,9 @@ class QueueWatch:
             raise Forbidden(f"{said}, which waiting does not cure")
         if pending.PER_USER.match(reason) and neighbours.fill_the_users_limit(provider, self._ours):
             raise NotApplicable(f"needs more at once than the site allows one user ({reason})")
+        inventory = provider.inventory
+        if reason == "None" and waited > silent_wait(inventory.version, inventory.config):
+            reason = "Resources"
         if reason == "None" and waited < 5:
             return False
         nodes = record.requested_nodes or list(provider.inventory.nodes)

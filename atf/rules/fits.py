@@ -70,7 +70,8 @@ def step_fits(
         return
     if takes_all(job[0]) and request.names_gres:
         return
-    whole = request.with_defaults({"nodes": str(len(job))})
+    nodes = min(len(job), request.number("ntasks") or len(job))
+    whole = request.with_defaults({"nodes": str(nodes)})
     if not request.options or _place(whole, [Room.of_job(hold) for hold in job]):
         named = request.options.get("nodelist")
         parents = [hold for hold in job if named in (None, hold.node.name)]

@@ -127,9 +127,10 @@ def _tasks_on_node(hold: Hold, request: Request) -> Iterator[Violation]:
         yield _miscount([hold], About.TASKS, most, tasks)
     if not hold.job and cpus < (due := tasks * (request.number("cpus-per-task") or 1)):
         yield _miscount([hold], About.CPUS, due, cpus)
-    if hold.job and hold.request.has("cpus-per-gpu"):
+    if hold.job and hold.request.has("cpus-per-gpu", "cpus-per-task"):
         part = Part(len(seen(hold)), tasks)
         has = int(hold.views[0].env["SLURM_CPUS_ON_NODE"])
         due = demand.least_cpus(request, hold.node, part)
-        if not due <= has <= demand.most_cpus(request, hold.node, part):
+        is_exact = hold.request.has("cpus-per-gpu")
+        if has < due or (is_exact and has > demand.most_cpus(request, hold.node, part)):
             yield _miscount([hold], About.CPUS, due, has)

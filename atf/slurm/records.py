@@ -100,7 +100,10 @@ class JobRecord:
 
     @property
     def reason(self) -> str:
-        return self.fields["Reason"]
+        reason = self.fields["Reason"]
+        # Without accounting, 23.11 and 24.05 say this of any waiting job, and start it anyway.
+        has_no_account = self.fields.get("Account") == "(null)"
+        return "None" if reason == "InvalidAccount" and has_no_account else reason
 
     @property
     def label(self) -> str:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from atf.errors import BadInput
@@ -139,6 +141,19 @@ def caveat(version: Version) -> str | None:
     if version[:2] not in (each.latest[:2] for each in RELEASES):
         return f"Slurm {version} is not a release that atf knows; it knows {OLDEST} to {NEWEST}"
     return None
+
+
+def silent_wait(version: Version, config: Mapping[str, str]) -> float:
+    """The seconds after which a job that waits for no given reason has been found no room.
+
+    Without accounting, 23.11 and 24.05 leave their queue to backfill, and give no reasons.
+    """
+    if series(version) not in ("23.11", "24.05") or "slurmdbd" in config.get(
+        "accountingstoragetype", ""
+    ):
+        return math.inf
+    interval = re.search(r"bf_interval=(\d+)", config.get("schedulerparameters", ""))
+    return 2 * int(interval[1] if interval else 30) + 3
 
 
 def allocates_sockets(select_type_parameters: str) -> bool:

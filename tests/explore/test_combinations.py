@@ -10,7 +10,7 @@ from atf.defects import explaining
 from atf.explore import combinations
 from atf.explore.single import Run
 from atf.rules import demand
-from atf.slurm.records import JobRecord, NodeRecord
+from atf.slurm.records import JobRecord, NodeRecord, parse_fields
 from atf.slurm.releases import NEWEST
 
 FIELDS = {"CPUTot": "8", "Sockets": "2", "CoresPerSocket": "4", "RealMemory": "8000"}
@@ -38,7 +38,7 @@ def judged(tmp_path):
             given = (
                 f"Nodes=n1 CPU_IDs={cpus} Mem={memory} GRES=gpu:{len(gpus.split(','))}(IDX:{gpus})"
             )
-            (record,) = JobRecord.parse_all(f"JobId=1 JobName=a\n   UserId=u(1) GroupId=u(1)\n   JobState=RUNNING Reason=None\n   {fields}\n     {given}\n")
+            record = JobRecord(f"{fields}\n  {given}", parse_fields(fields))
         names = (*nodes["n1"].device_variables, "SLURM_STEP_GPUS")
         told = [
             " ".join(["SLURMD_NODENAME=n1 SLURM_CPUS_ON_NODE=4", *(f"{n}={each}" for n in names)])

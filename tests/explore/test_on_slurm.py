@@ -20,6 +20,7 @@ from atf.explore.layout import Generated
 from atf.explore.moves import Move
 from atf.explore.operations import Verb
 from atf.explore.search import Search
+from atf.explore.stage import Rejected
 from atf.rules.violation import Rule, Violation
 from atf.sandbox import programs
 
@@ -91,7 +92,8 @@ def test_every_kind_of_operation_is_performed_and_scripted(operations, tmp_path)
         "submit A gres=mps:100 cpus-per-task=2; start_step A.1 gres=mps:60 exact;"
         "start_step A.2 gres=mps:60 exact; end_step A.1; start_step A.3 gres=mps:60 exact;"
         "allocate B gres=gpu:2; requeue A; allocate C gres=gpu:1; restart; suspend C; resume C;"
-        "cancel C; cancel_all; run D gpus=2 ntasks=2"
+        "cancel C; cancel_all; run D gpus=2 ntasks=2; race E gres=gpu:1;"
+        "update F gres=gpu:2; reconfigure"
     )
     with driving(Generated("gpu:a:2,mps:200").shape()) as slurm:
         events = play(slurm, scenario)
@@ -100,6 +102,7 @@ def test_every_kind_of_operation_is_performed_and_scripted(operations, tmp_path)
     assert [event.operation for event in events] == scenario
     assert events[-1].violations == []
     assert [event.operation.name for event in events if event.refusal] == ["A.2", "B"]
+    assert (len(events[-3].jobs), events[-2].allocations[0].gpus) == (2, (0, 1))
     assert "PERCENTAGE=60" in events[4].told[0]
 
     files["repeat.sh"] = standalone.script("", events, files)
@@ -166,7 +169,7 @@ def test_scenario_that_cannot_be_run_is_no_pass(monkeypatch):
     ],
 )
 def test_shape_that_cannot_be_searched_is_bad_input(shape, words):
-    with pytest.raises(driver.Rejected, match=words), driving(shape):
+    with pytest.raises(Rejected, match=words), driving(shape):
         pass
 
 
