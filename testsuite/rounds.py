@@ -38,6 +38,11 @@ def free_gpus(node, record):
     return max(0, len(node.gpus) - total(record.gres_used, "gpu") - in_part)
 
 
+def is_hopeless(reason):
+    # Without accounting, 23.11 and 24.05 give this reason for every job that waits.
+    return reason != "InvalidAccount" and HOPELESS.fullmatch(reason)
+
+
 class Rounds:
     def __init__(self, cluster):
         self._cluster, self._provider = cluster, cluster.provider
@@ -157,7 +162,7 @@ class Rounds:
         for node, job in list(jobs.items()):
             row, record = rows.get(job.id), records[node.name]
             is_pending = row and row.state == "PENDING"
-            is_stuck = not row or row.has_ended or record.trouble or HOPELESS.fullmatch(row.reason)
+            is_stuck = not row or row.has_ended or record.trouble or is_hopeless(row.reason)
             if is_pending and not self._is_humble and node.name not in taken:
                 is_stuck = is_stuck or row.reason == "Resources"
             if is_stuck and not self._active:

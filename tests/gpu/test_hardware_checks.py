@@ -41,7 +41,7 @@ def test_faults_that_no_variable_shows_are_caught(machine):
     machine.set(mps_unreachable=True, misnumbered=True)
     selection = "(exactly and one) or (its_share and 50) or (outsider and not one)"
     wrong_card, outsider, no_daemon = run_suite(machine, selection, "--atf-real-gpus").values()
-    assert re.match(r"failure: .*expected 'GPU-00\S* / seen 'GPU-11", wrong_card, re.DOTALL)
+    assert re.match(r"failure: .*expected \['GPU-00.*seen +\['GPU-11", wrong_card, re.DOTALL)
     assert re.match(r"failure: .*is no MPS client: .* 50 percent.* 132 of 132", no_daemon)
     assert re.match(rf"failure: .*pid={intruder.pid},", outsider, re.DOTALL)
 
