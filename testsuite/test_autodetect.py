@@ -1,6 +1,6 @@
 """AutoDetect and MIG: fake_gpus.conf stands in for what a node's library would find."""
 
-from atf import NodeShape, Shape, needs
+from atf import NodeShape, NotApplicable, Shape, needs
 from atf.slurm import queries
 
 from .support import COUNTS_CHECKED
@@ -49,6 +49,8 @@ def test_node_whose_gpus_are_of_another_type_takes_no_jobs(cluster, node):
 @detecting("gpu:a100:1,gpu:1g.10gb:2", cards()[0], *SLICES)
 def test_mig_slices_are_given_out_like_gpus(cluster, node):
     """Each slice goes to one job, by its own UUID, and the whole GPU beside them to another."""
+    if cluster.version[:2] == (25, 11):
+        raise NotApplicable("in 25.11, fake_gpus.conf has no way to mark a device as a slice")
     asked = ("1g.10gb", "1g.10gb", "a100")
     jobs = [cluster.srun(gres=f"gpu:{type_}:1", node=node).started() for type_ in asked]
 

@@ -101,7 +101,7 @@ def uneven(gpus, type_=""):
 def test_largest_gpu_can_be_had_in_full(cluster, node, known_defect, exposed):
     """Where GPUs have counts of their own, an idle node grants all the shares of the largest."""
     most = max(node.shares)
-    job = cluster.sbatch(gres=f"mps:{most}", node=node)
+    job = cluster.srun(gres=f"mps:{most}", node=node)
 
     if exposed:
         is_held_off = is_refused(job, NO_SUCH_NODE) or job.is_waiting()

@@ -13,6 +13,7 @@ from atf.defects import (
     binding,
     controller,
     jobs,
+    links,
     shares,
     sharing,
     steps,
@@ -48,6 +49,7 @@ SUBJECTS = {
     "Steps": steps.DEFECTS,
     "Variables": variables.DEFECTS,
     "Binding": binding.DEFECTS,
+    "Links": links.DEFECTS,
     "The queue, records and restarts": controller.DEFECTS,
 }
 DEFECTS = {defect.id: defect for subject in SUBJECTS.values() for defect in subject}

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from atf.cluster.shape import Shape
 from atf.defects.case import Case
 from atf.defects.record import TWO_TYPES, Defect, Example, Trait, bound, site
 from atf.rules.demand import gpus_in_all
 from atf.rules.violation import About, Rule
 from atf.slurm.gres import total
 
-_LINKED = "gres.conf(5): Links= lets better connected devices be scheduled together."
 _ONLY_NARROWS = "srun(1): enforce-binding only narrows a job's CPUs to those beside its GPUs."
 _ENFORCED = "--gres-flags=enforce-binding"
 _RUNS = "echo runs || echo refused"
@@ -27,12 +25,6 @@ def _spans_sockets(case: Case) -> bool:
     """Whether it may have more GPUs on a node than one socket has."""
     gpus = gpus_in_all(case.job.request, nodes=1) or 0
     return gpus > len(case.node.gpus) // case.node.sockets
-
-
-def _linked(cores: str) -> Shape:
-    rows = ("-1,0,2", "0,-1,0", "2,0,-1")
-    lines = (f"Name=gpu File={{dev}}/gpu{n} Links={row}{cores}" for n, row in enumerate(rows))
-    return site("gpu:3", *lines)
 
 
 DEFECTS = (
@@ -166,8 +158,8 @@ DEFECTS = (
     ),
     Defect(
         id="enforce-binding-misses-socket",
-        description="With enforce-binding, a job whose GPUs lie on two sockets gets CPUs on one, "
-        "or is refused.",
+        description="With enforce-binding, a job whose GPUs lie on two sockets gets CPUs or GPUs "
+        "of only one, or is refused.",
         proof="The changelogs of 23.11.6 and 24.11.1 have the fixes.",
         first="21.08",
         last="24.05",
@@ -176,7 +168,11 @@ DEFECTS = (
         workaround="Jobs can ask for more CPUs than one socket has.",
         symptom=lambda case: (
             (case.breaks(Rule.BINDING, About.SOCKETS) and not case.violation.is_excess)
-            or (case.breaks(Rule.REFUSED) and _is_enforced(case) and _spans_sockets(case))
+            or (
+                (case.breaks(Rule.REFUSED) or (case.is_job and case.lacks(About.GPUS)))
+                and _is_enforced(case)
+                and _spans_sockets(case)
+            )
         ),
         example=Example(
             bound(2, threads=2),
@@ -230,33 +226,6 @@ DEFECTS = (
             f"srun -I -n1 --gpus-per-task=3 {_ENFORCED} {_RUNS}",
             right="runs",
             wrong="refused",
-        ),
-    ),
-    Defect(
-        id="links-ignored-without-cores",
-        description="Links= does not affect which GPUs a job gets unless their lines also have "
-        "Cores=.",
-        proof=_LINKED,
-        first="21.08",
-        traits=(Trait.LINKS, Trait.NO_CORES),
-        workaround="Adding Cores= to the lines avoids it.",
-        example=Example(
-            _linked(""), "srun --gpus=2 printenv SLURM_STEP_GPUS", right="0,2", wrong="0,1"
-        ),
-    ),
-    Defect(
-        id="links-ignored-per-node",
-        description="A job that asks per node, as with --gres, gets the GPUs with the fewest links "
-        "to its first one, not the most.",
-        proof=_LINKED,
-        first="24.05",
-        traits=(Trait.LINKS, Trait.CORES),
-        workaround="Jobs can ask with --gpus instead.",
-        example=Example(
-            _linked(" Cores=0-7"),
-            "srun --gres=gpu:2 printenv SLURM_STEP_GPUS",
-            right="0,2",
-            wrong="0,1",
         ),
     ),
 )

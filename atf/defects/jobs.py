@@ -82,7 +82,15 @@ DEFECTS = (
         fixed_in="25.05.0",
         traits=(Trait.SEVERAL_TYPES,),
         workaround="Jobs can ask with --gres instead.",
-        symptom=lambda case: len(case.job.request.per_task) > 1 and not case.is_job_refused,
+        symptom=lambda case: (
+            len(case.job.request.per_task) > 1
+            and (
+                case.lacks(About.GPUS, About.TYPES, About.CPUS)
+                or case.breaks(Rule.RECORD)
+                or case.breaks(Rule.BINDING)
+                or case.is_step_refused
+            )
+        ),
         example=Example(
             site("gpu:a:1,gpu:b:1"),
             """

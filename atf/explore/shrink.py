@@ -98,7 +98,8 @@ def _with_fewer_options(scenario: Scenario) -> Iterator[Scenario]:
     for name in last.step.options if last.step else ():
         candidates.append(dataclasses.replace(last, step=last.step and last.step.without(name)))
     for candidate in (*candidates, dataclasses.replace(last, step=None)):
-        if candidate != last and demand.is_legal(candidate.request):
+        request = candidate.request
+        if candidate != last and request.names_gres and demand.is_legal(request):
             yield Scenario(scenario.layout, [*earlier, candidate])
 
 
