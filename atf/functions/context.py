@@ -171,11 +171,16 @@ def current_session() -> Clusters:
     return clusters_of(RUNNING[-1].config)
 
 
+def is_in_a_module() -> bool:
+    """False while pytest imports one."""
+    return bool(RUNNING) and "PYTEST_CURRENT_TEST" in os.environ
+
+
 def current() -> Module:
     if module := RUNNING and _modules.get(current_session()):
         module.link_files()
         return module
-    if not (RUNNING and "PYTEST_CURRENT_TEST" in os.environ):
+    if not is_in_a_module():
         raise BadInput("this name works only inside a test or a fixture of a test module")
     # A test that reaches atf through a helper module may be the first to wake the plugin.
     return _modules.setdefault(current_session(), Module(current_session()))

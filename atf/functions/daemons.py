@@ -89,6 +89,7 @@ def get_user_name() -> str:
 class _Properties(dict[str, str]):
     def __missing__(self, key: str) -> str:
         if key in _SANDBOX_ONLY:
+            context.current()  # at import, this says why
             raise NotApplicable(f"needs a sandbox of its own, for its {key}")
         raise KeyError(f"slurm-atf lacks the property {key!r}; it has {', '.join(self)}")
 
@@ -100,7 +101,7 @@ def properties() -> dict[str, str]:
     if session.is_attached:
         named = session.given_cluster().inventory.config["slurmuser"]
         found["slurm-user"] = named.partition("(")[0]
-    elif session.builds_shapes:
+    elif session.builds_shapes and context.is_in_a_module():
         view = context.current().view
         slurmd = programs.provide().by_usual_names(view.config.parent).paths["slurmd"]
         folders = view.config, slurmd.parent, view.logs

@@ -121,10 +121,11 @@ class Control:
     def _at(self, prefix: Prefix) -> Programs:
         return programs.at(prefix).by_usual_names(self._folder)
 
-    def _stop(self, names: Iterable[str], prefix: Prefix | None) -> None:
+    def _stop(self, names: list[str], prefix: Prefix | None) -> None:
         successor = self._at(prefix) if prefix else None
         for name in names:
             self._keeper.stop(name)
+        for name in names:
             self._keeper.wait_for(name, "stop", functools.partial(self._keeper.has_ended, name))
             self._programs[name] = successor or self._programs[name]
         self._on_change()

@@ -8,7 +8,7 @@ import atf
 from atf.functions import context
 from atf.functions.wishes import Wishes
 
-VERSION = atf.get_version()  # Slurm's tests ask at import
+VERSION, USER = atf.get_version(), atf.properties["test-user"]  # tests ask at import
 pytestmark = pytest.mark.slow
 
 
@@ -93,6 +93,7 @@ def test_properties_hold_from_before_the_start_and_a_restart_reads_the_files():
 
     atf.restart_slurm(quiet=True)
     assert (atf.get_config_parameter("MaxArraySize"), bool(atf.get_job(job))) == ("77", True)
+    atf.run_command("scontrol shutdown", fatal=True)
     atf.restart_slurm(clean=True)
     assert atf.get_job(job) == {}
 
@@ -100,7 +101,7 @@ def test_properties_hold_from_before_the_start_and_a_restart_reads_the_files():
     assert "slurmd started" in (folders["slurm-logs-dir"] / "slurmd.node1.log").read_text()
     assert (folders["slurm-sbin-dir"] / "slurmd").exists()
     assert atf.properties["test-user"] == atf.run_command_output("id -un").strip()
-    assert atf.properties["slurm-user"] == atf.get_user_name() == atf.properties["test-user"]
+    assert atf.properties["slurm-user"] == atf.get_user_name() == USER
 
 
 @pytest.mark.parametrize(
