@@ -3,7 +3,8 @@
 import contextlib
 import re
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 
 from atf import CouldNotCheck, NotApplicable, Wrong
 from atf.cluster import limits
@@ -18,6 +19,7 @@ from .support import all_gpus
 
 # Jobs that begin close together share one query. None waits longer than _LONGEST for the others.
 _LULL, _LONGEST = 1.5, 10
+_AT_ONCE = 8  # calls of sbatch
 # Last in the queue, and short enough for backfill to fit it in before anybody else's turn.
 _HUMBLE = {"nice": 2_000_000_000, "time": 2}
 _SMALL = 256  # megabytes a CPU, which is the most that a job of atf asks for by itself
@@ -49,7 +51,8 @@ class Rounds:
         self._is_humble = cluster.provider.site.free_gpus
         self._wrong, self._is_right = [], cluster.history.observed.is_right
         self._unchecked, self._skipped = defaultdict(list), []
-        self._unsent, self._waiting, self._active = deque(), {}, {}
+        self._unsent, self._waiting, self._active = {}, {}, {}
+        self._is_at_limit = False  # of the jobs that the site lets one user have
 
     def judge(self, node, gpu, complaints):
         for complaint in complaints:
@@ -85,7 +88,7 @@ class Rounds:
 
         `look` yields whenever it waits. With --atf-free-gpus, a job without room is withdrawn.
         """
-        self._unsent += requests.items()
+        self._unsent.update(requests)
         reported, poll = {}, None
         news = time.monotonic()
         for _ in ticks(float("inf"), longest=0.1):
@@ -110,20 +113,22 @@ class Rounds:
     def _submit(self):
         """Sends jobs for a while. False if it sent none."""
         begun, before = time.monotonic(), len(self._waiting)
-        while self._unsent and time.monotonic() - begun < _LONGEST:
-            if self._unsent[0] is None:  # the site's limit of jobs was reached
-                if self._waiting or self._active:
-                    break
-                self._unsent.popleft()
-                self._cluster.roster.finish()
-            node, request = self._unsent.popleft()
-            with self.visiting(node):
-                try:
-                    self._waiting[node] = self._cluster.sbatch(**request, **self._options(node))
-                except (CouldNotCheck, NotApplicable) as error:
-                    if "SubmitJob" not in str(error) or not (self._waiting or self._active):
-                        raise
-                    self._unsent.extendleft([(node, request), None])
+        if self._is_at_limit and not (self._waiting or self._active):
+            self._cluster.roster.finish()
+            self._is_at_limit = False
+        while self._unsent and not self._is_at_limit and time.monotonic() - begun < _LONGEST:
+            with ThreadPoolExecutor(_AT_ONCE) as pool:
+                sent = {
+                    node: pool.submit(self._cluster.sbatch, **request, **self._options(node))
+                    for node, request in list(self._unsent.items())[:_AT_ONCE]
+                }
+            for node, job in sorted(sent.items(), key=lambda pair: bool(pair[1].exception())):
+                if "SubmitJob" in str(job.exception()) and (self._waiting or self._active):
+                    self._is_at_limit = True
+                    continue
+                del self._unsent[node]
+                with self.visiting(node):
+                    self._waiting[node] = job.result()
         return len(self._waiting) > before
 
     def _options(self, node):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
+import threading
 from collections.abc import Callable, Sequence
 
 from atf.cluster.polling import ticks
@@ -23,10 +24,12 @@ _MEMORY_OPTIONS = ("mem", "mem-per-cpu", "mem-per-gpu")
 _MEGABYTES_PER_CPU = 256
 # How long a busy controller may take over a request, after it has answered a later one.
 _LATE_SECONDS = 2
+_BOOKS = threading.Lock()  # several threads may submit batch jobs at once
 
 
 def batch(roster: Roster, request: Request, inside: Job | None, *, as_typed: bool) -> Job:
-    job = _new_job(roster, "sbatch", request, as_typed=as_typed)
+    with _BOOKS:
+        job = _new_job(roster, "sbatch", request, as_typed=as_typed)
     script = f"exec {shlex.join(job.gate.argv)}"
     job.identify(_sbatch(roster, [job], lambda: _arguments(roster, job), script, inside=inside))
     return job
@@ -136,7 +139,8 @@ def _sbatch(
 ) -> str:
     first = jobs[0]
     repeat = ["sbatch", *_public(roster, first), *extra, "--wrap", SHOW_AND_HOLD]
-    first.noted = roster.history.note(repeat, f"in job {inside.started().id}" if inside else "")
+    with _BOOKS:
+        first.noted = roster.history.note(repeat, f"in job {inside.started().id}" if inside else "")
     for _ in range(2):
         job_id, answer = _submit(roster, first.gate, arguments(), body, inside)
         if answer.kind is not Kind.NOT_ANSWERED or (job_id := _find_unanswered(roster, first.gate)):

@@ -139,6 +139,7 @@ def test_job_that_would_delay_a_waiting_user_is_withdrawn(site_in_use, tmp_path)
 
 def test_busy_node_and_a_limit_of_jobs_hide_nothing_about_the_others(site_in_use, tmp_path):
     one_at_a_time = (
+        'exec 9>"$0.lock"; flock 9; '
         'if squeue -h -o%j | grep -q atf-; then echo "sbatch: error: AssocMaxSubmitJobLimit\n'
         "sbatch: error: Batch job submission failed: Job violates accounting/QOS policy "
         "(job submit limit, user's size and/or time limits)\" >&2; exit 1; fi"
