@@ -5,6 +5,7 @@ from click.testing import CliRunner
 
 from atf.cli import main
 from atf.cluster.shape import NodeShape, Shape
+from atf.defects import find
 from atf.doctor.loading.plugins import root_of
 from atf.sandbox import programs
 from atf.sandbox.provider import Sandbox
@@ -27,9 +28,9 @@ def test_where_nothing_changes_it_is_a_go_with_no_difference(edited):  # noqa: F
     assert result.output.endswith("\nGo.\n")
 
 
-def rehearsed(gres):
+def rehearsed(gres, usual=()):
     answer, prefix = Answer(""), root_of(programs.provide())
-    survival.rehearse(answer, Shape((NodeShape(gres=gres),)), prefix, prefix, ())
+    survival.rehearse(answer, Shape((NodeShape(gres=gres),)), prefix, prefix, usual)
     return answer
 
 
@@ -39,6 +40,14 @@ def test_a_controller_that_loses_its_state_is_a_no_go(monkeypatch):
     answer = rehearsed("gpu:2")
     assert answer.is_against
     assert answer.details[0].endswith("--gres=gpu:1 on a node with gpu:2 is gone.")
+
+
+def test_shares_that_any_restart_forgets_are_a_condition():
+    answer = rehearsed("gpu:2,mps:200", ["restart-forgets-shared-gpu"])
+    # Where a shared GPU is granted whole anyway, no job is left waiting for it.
+    waits = not find("shared-gpu-granted-whole").affects(programs.provide().version)
+    assert not answer.is_against, answer.details
+    assert answer.conditions == ["no mps job runs when the controller stops"] * waits
 
 
 def test_without_programs_it_is_never_a_go(edited, monkeypatch):  # noqa: F811

@@ -31,7 +31,7 @@ def check(site: SiteConf, programs: Programs) -> Iterator[Finding]:
             kind = kind or "task" * (key == "taskplugin")
             # A kind that has no file at all is one that this release has done away with.
             is_used = kind and any(file.startswith(f"{kind}_") for file in files)
-            if is_used and name not in _WITHOUT_A_FILE and f"{kind}_{name}" not in files:
+            if is_used and name.lower() not in _WITHOUT_A_FILE and f"{kind}_{name}" not in files:
                 is_sure = kind in _ALWAYS_BUILT and not site.slurm.value("PluginDir")
                 yield NO_PLUGIN.stopper(
                     setting.place,
