@@ -35,7 +35,7 @@ def folder():
 
 
 def run(folder, program, *arguments):
-    slurm = programs.provide()
+    slurm = programs.provide().by_usual_names(folder)
     return subprocess.run(
         [slurm.paths[program], *arguments],
         env=slurm.environment({"SLURM_CONF": str(folder / "slurm.conf")}),

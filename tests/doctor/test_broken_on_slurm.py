@@ -167,7 +167,7 @@ def test_a_device_that_does_not_exist():
     with Sandbox(shape("gpu:1", FIRST)) as sandbox:
         (sandbox.path / "dev/gpu0").unlink()
         assert errors(diagnose.of_cluster(sandbox.slurm)) == ["file-missing"]
-        slurmd = [programs.provide().paths["slurmd"], "-G", "-N", "n1"]
+        slurmd = [programs.provide().by_usual_names(sandbox.path).paths["slurmd"], "-G", "-N", "n1"]
         sandbox.keeper.start("check", slurmd, sandbox.environment)
         assert happens(
             lambda: "Waiting for gres.conf file" in sandbox.keeper.last_words("check"), 15
