@@ -24,9 +24,13 @@ SPOILERS = {
     "binding is always enforced": rewriting("--gres-flags=*) a=--gres-flags=enforce-binding"),
 }
 # The controller's answers are spoilt too, for the checks that submit nothing.
+LIES = (
+    "/NodeName=odd/,/^$/s/State=[^ ]*/State=IDLE/; s/mps:a100/mps:v100/; s/.INVALID_REG//; "
+    "s/count reported lower//"
+)
 LYING_SCONTROL = (
-    'case "$*" in *"show node"*) "$real" "$@" | '
-    'sed -E "/NodeName=odd/,/^$/s/State=[^ ]*/State=IDLE/; s/mps:a100/mps:v100/"; exit ;; esac'
+    f'case "$*" in *"show node"*) "$real" "$@" | sed -E "{LIES}"; exit ;; '
+    "*TresBind=*) exit ;; esac"
 )
 NEEDS_MORE_THAN_A_SANDBOX = ("accounting", "confinement", "hardware", "cards", "every_node")
 
