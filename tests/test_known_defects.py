@@ -59,6 +59,12 @@ def test_releases_that_a_defect_affects(defect_id, release, affects, certain):
     assert (defect.affects(version), defect.is_certain_on(version)) == (affects, certain)
 
 
+def test_series_that_ends_without_a_defect_is_not_accused_of_it():
+    defect, version = find("flags-hide-device-variables"), Version(26, 5, 3)
+    assert (defect.affects(version), defect.is_expected_on(version)) == (True, False)
+    assert defect.is_expected_on(Version(25, 11, 1))
+
+
 def test_defect_excuses_its_own_symptom_and_no_other():
     history = [mps(10), gpu(0, when=(1, 9)), gpu(1, shown="0")]
     violations = judge(history)

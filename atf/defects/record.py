@@ -93,9 +93,15 @@ class Defect:
         return Version.parse(self.fixed_in) if self.fixed_in else next(later, None)
 
     def affects(self, version: Version) -> bool:
+        """Whether its symptom, once seen on this release, may be put down to it."""
         is_too_old = self.seen_on[0] != OLDEST and version[:2] < self.seen_on[0][:2]
         is_gone = self.gone_by and version >= self.gone_by
         return not (is_too_old or is_gone or series(version) in self.spared)
+
+    def is_expected_on(self, version: Version) -> bool:
+        """Whether to warn of it unseen: not in a series whose latest release was without it."""
+        is_unproven = self.last and not self.fixed_in and version[:2] > self.seen_on[-1][:2]
+        return self.affects(version) and not is_unproven
 
     def is_certain_on(self, version: Version) -> bool:
         """Whether a sandbox of this release must show it."""

@@ -26,7 +26,7 @@ def harmful(site: SiteConf, version: Version) -> Iterator[Finding]:
 
 
 def _exposed(site: SiteConf, version: Version) -> Iterator[tuple[Defect, Finding]]:
-    defects = [defect for defect in DEFECTS.values() if defect.affects(version)]
+    defects = [defect for defect in DEFECTS.values() if defect.is_expected_on(version)]
     # A partition may choose its own.
     records = (site.slurm, *site.slurm.partitions)
     by_socket = any(allocates_sockets(each.value("SelectTypeParameters")) for each in records)

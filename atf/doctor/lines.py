@@ -69,7 +69,12 @@ def _flags(line: GresLine, version: Version, *, detected: bool) -> Iterator[Find
     if "countonly" in line.flags:
         cause = "CountOnly turns the GPU plugin off, so jobs get no CUDA_VISIBLE_DEVICES."
         yield NO_GPU_VARIABLES.error(line.place, cause, "Remove CountOnly.")
-    elif line.flags and not line.flags & ENV_FLAGS and _HIDING.affects(version) and not detected:
+    elif (
+        line.flags
+        and not line.flags & ENV_FLAGS
+        and _HIDING.is_expected_on(version)
+        and not detected
+    ):
         yield NO_GPU_VARIABLES.error(
             line.place,
             f"On Slurm {version}, Flags= without a *_env flag leaves jobs without "

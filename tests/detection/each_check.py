@@ -29,8 +29,7 @@ LIES = (
     "s/count reported lower//"
 )
 LYING_SCONTROL = (
-    f'case "$*" in *"show node"*) "$real" "$@" | sed -E "{LIES}"; exit ;; '
-    "*TresBind=*) exit ;; esac"
+    f'case "$*" in *"show node"*) "$real" "$@" | sed -E "{LIES}"; exit ;; *TresBind=*) exit ;; esac'
 )
 NEEDS_MORE_THAN_A_SANDBOX = ("accounting", "confinement", "hardware", "cards", "every_node")
 
