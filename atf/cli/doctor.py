@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from atf.cluster import attached
-from atf.defects import find
+from atf.defects.acceptance import Acceptance
 from atf.doctor import diagnose, text
 from atf.doctor.finding import Diagnosis
 from atf.errors import AtfError, BadInput
@@ -22,16 +22,6 @@ def _version(context: click.Context, option: click.Parameter, value: str | None)
         return None if value is None else releases.named(value)
     except BadInput as error:
         raise click.BadParameter(str(error)) from None
-
-
-def _defects(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> set[str]:
-    words = set(" ".join(values).replace(",", " ").split())
-    try:
-        for word in words - {"all", "none"}:
-            find(word)
-    except BadInput as error:
-        raise click.BadParameter(f"{error}; or give all or none") from None
-    return words
 
 
 @click.command()
@@ -59,7 +49,6 @@ def _defects(context: click.Context, option: click.Parameter, values: tuple[str,
     "--atf-accept-defect",
     "accepted",
     multiple=True,
-    callback=_defects,
     metavar="ID",
     help="Known defects that are no finding: ids, all or none.",
 )
@@ -69,7 +58,7 @@ def command(
     slurm_version: Version | None,
     slurm_prefix: Path | None,
     defects: bool,
-    accepted: set[str],
+    accepted: tuple[str, ...],
     as_json: bool,
 ) -> None:
     """Find what is wrong with a cluster's GPU configuration.
@@ -77,6 +66,7 @@ def command(
     Submits no job and changes nothing. Exits with 0 if the configuration is healthy, 1 if errors
     were found, and 2 if it could not be checked.
     """
+    acceptance = Acceptance(accepted)
     used = programs.at(slurm_prefix) if slurm_prefix else diagnose.at_hand()
     if slurm_prefix and used:
         slurm_version = slurm_version or used.version
@@ -88,7 +78,7 @@ def command(
         diagnosis = diagnose.of_files(conf, slurm_version, used)
     else:
         diagnosis = _of_cluster(slurm_version, used)
-    diagnosis = diagnosis.accepting(accepted)
+    diagnosis = diagnosis.accepting(acceptance)
     if as_json:
         click.echo(json.dumps(diagnosis.as_json(), indent=2))
     else:

@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 
 from atf.conf.conffile import printable
+from atf.defects.acceptance import Acceptance
 from atf.doctor.diagnose import at_hand
 from atf.errors import BadInput, CouldNotCheck
 from atf.sandbox import programs
@@ -41,22 +42,31 @@ def _side(context: click.Context, option: click.Parameter, value: str) -> Side:
 )
 @click.option("--from", "old", required=True, callback=_side, metavar="A", help=f"Now: {_RELEASE}.")
 @click.option("--to", "new", required=True, callback=_side, metavar="B", help="Next: likewise.")
-def command(conf: Path, old: Side, new: Side) -> None:
+@click.option(
+    "--accept-defect",
+    "accepted",
+    multiple=True,
+    metavar="ID",
+    help="Known defects to live with, if both releases have them: ids or all.",
+)
+def command(conf: Path, old: Side, new: Side, accepted: tuple[str, ...]) -> None:
     """Rehearse an upgrade of Slurm on a twin of a site, without touching its cluster.
 
     A release that is not installed here is taken from atf's Docker image of it. Exits with 0 for a
     go, 1 for a no-go, and 2 if it could not be checked.
     """
+    acceptance = Acceptance(accepted)
     with tempfile.TemporaryDirectory(prefix="atf-upgrade-") as scratch:
         (new, image), (old, old_image) = _image(new), _image(old, is_apart=not new.programs)
         unpacked = images.unpack(old_image, Path(scratch)) if old_image else None
         if image:
             prefix = unpacked or (old.programs.prefix if old.programs else None)
             arguments = [f"--from={prefix or old.version}", f"--to={releases.series(new.version)}"]
+            arguments += [f"--accept-defect={each}" for each in accepted]
             conf = conf.resolve()
             shown = filter(None, (conf, prefix))
             raise SystemExit(images.run(image, shown, ["upgrade", f"--conf={conf}", *arguments]))
-        raise SystemExit(_report(conf, _at(unpacked) if unpacked else old, new))
+        raise SystemExit(_report(conf, _at(unpacked) if unpacked else old, new, acceptance))
 
 
 def _at(prefix: Path) -> Side:
@@ -74,13 +84,13 @@ def _image(side: Side, *, is_apart: bool = False) -> tuple[Side, str | None]:
         return Side(side.version, side.programs, str(error)), None
 
 
-def _report(conf: Path, old: Side, new: Side) -> int:
+def _report(conf: Path, old: Side, new: Side, accepted: Acceptance) -> int:
     click.echo(
         printable(f"Upgrade of the site in {conf} from Slurm {old.version} to {new.version}")
     )
     click.echo()
     answers = []
-    for answer in rehearse(conf, old, new):
+    for answer in rehearse(conf, old, new, accepted):
         answers.append(answer)
         for line, colour in answer.lines(len(answers)):
             click.secho(line, fg=colour or None)

@@ -19,9 +19,12 @@ class Acceptance:
         except BadInput as error:
             raise BadInput(f"--atf-accept-defect: {error}; or give all or none") from None
 
+    def __contains__(self, defect_id: object) -> bool:
+        """Whether it is named, by its id or by `all`. `none` outweighs `all`."""
+        return defect_id in self._named or self._named & {"all", "none"} == {"all"}
+
+    def fails(self, defect_id: str, *, is_harmful: bool) -> bool:
+        return defect_id not in self and (is_harmful or "none" in self._named)
+
     def failing(self, seen: Iterable[Defect], nodes: Sequence[Node]) -> list[Defect]:
-        """By default the harmful ones that are not named. `none` outweighs `all`."""
-        others = [defect for defect in seen if defect.id not in self._named]
-        if "none" in self._named:
-            return others
-        return [] if "all" in self._named else [each for each in others if is_harmful(each, nodes)]
+        return [each for each in seen if self.fails(each.id, is_harmful=is_harmful(each, nodes))]

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from atf.conf.conffile import Place
+from atf.defects.acceptance import Acceptance
 from atf.slurm.version import Version
 
 FORMAT_VERSION = 1
@@ -108,14 +109,18 @@ class Diagnosis:
     def exit_code(self) -> int:
         return {"healthy": 0, "errors": 1, "could-not-check": 2}[self.verdict]
 
-    def accepting(self, defects: Collection[str]) -> Diagnosis:
-        """With these known defects, `all` or `none` of them set aside, as in a run of the suite."""
-        if "none" in defects:
-            return dataclasses.replace(self, findings=self.findings + self.defects, defects=())
-        known = (it for it in self.findings if it.defect)
-        accepted = tuple(it for it in known if "all" in defects or it.defect in defects)
-        findings = tuple(it for it in self.findings if it not in accepted)
-        return dataclasses.replace(self, findings=findings, defects=accepted + self.defects)
+    def accepting(self, acceptance: Acceptance) -> Diagnosis:
+        """With the known defects set aside that would fail no run of the suite."""
+
+        def counts(it: Finding) -> bool:
+            return not it.defect or acceptance.fails(it.defect, is_harmful=it in self.findings)
+
+        everything = self.findings + self.defects
+        return dataclasses.replace(
+            self,
+            findings=tuple(filter(counts, everything)),
+            defects=tuple(it for it in everything if not counts(it)),
+        )
 
     def as_json(self) -> dict[str, Any]:
         return {

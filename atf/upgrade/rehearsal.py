@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,7 +31,7 @@ class Side:
     """Why there are no programs."""
 
 
-def rehearse(conf: Path, old: Side, new: Side) -> Iterator[Answer]:
+def rehearse(conf: Path, old: Side, new: Side, accepted: Container[str]) -> Iterator[Answer]:
     yield (hop := of_hop(old.version, new.version))
     before, after = (diagnose.of_files(conf, it.version, it.programs) for it in (old, new))
     yield of_files(before, after)
@@ -49,7 +49,8 @@ def rehearse(conf: Path, old: Side, new: Side) -> Iterator[Answer]:
         if hop.is_against:
             jobs.left_open("the new controller does not start on the old one's state.")
         else:
-            survival.rehearse(jobs, twin, *prefixes, _defects(before) & _defects(after))
+            usual = _defects(before) & _defects(after)
+            survival.rehearse(jobs, twin, *prefixes, {it for it in usual if it in accepted})
     except AtfError as error:
         jobs.left_open(error)
     yield jobs

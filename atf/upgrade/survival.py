@@ -38,8 +38,8 @@ class _Pair:
         return f"a job of --gres={self.request} on a node with {self.node.record.fields['Gres']}"
 
 
-def rehearse(answer: Answer, twin: Shape, old: Path, new: Path, usual: Collection[str]) -> None:
-    """`usual` are the site's known defects on both releases, which any restart would show."""
+def rehearse(answer: Answer, twin: Shape, old: Path, new: Path, accepted: Collection[str]) -> None:
+    """`accepted` are known defects that the site has on both releases, and lives with."""
     with Sandbox(twin, prefix=old) as sandbox:
         require_accepted(sandbox.slurm)
         cluster = Cluster(sandbox)  # its jobs end with the sandbox, whatever becomes of Slurm
@@ -48,7 +48,7 @@ def rehearse(answer: Answer, twin: Shape, old: Path, new: Path, usual: Collectio
         faults = []
         try:
             for pair, fault in _upgrade(sandbox, pairs, new):
-                if pair.held.shares and fault.endswith(_TWICE) and _FORGETTING.id in usual:
+                if pair.held.shares and fault.endswith(_TWICE) and _FORGETTING.id in accepted:
                     answer.conditions = [f"no {pair.held.kind} job runs when the controller stops"]
                     fault += f" Any restart does that (known defect {_FORGETTING.id}). "
                     answer.details.append(fault + _FORGETTING.workaround)

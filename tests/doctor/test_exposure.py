@@ -4,6 +4,7 @@ import pytest
 
 from atf.conf.siteconf import SiteConf
 from atf.defects import Trait
+from atf.defects.acceptance import Acceptance
 from atf.doctor import diagnose, exposure
 from atf.slurm.version import Version
 
@@ -17,7 +18,7 @@ def warnings(folder, version):
     assert diagnosis.verdict == "healthy"
     return {
         finding.id.removeprefix(exposure.PREFIX)
-        for finding in diagnosis.accepting(["none"]).findings
+        for finding in diagnosis.accepting(Acceptance(["none"])).findings
     }
 
 

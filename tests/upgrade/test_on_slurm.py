@@ -42,12 +42,15 @@ def test_a_controller_that_loses_its_state_is_a_no_go(monkeypatch):
     assert answer.details[0].endswith("--gres=gpu:1 on a node with gpu:2 is gone.")
 
 
-def test_shares_that_any_restart_forgets_are_a_condition():
-    answer = rehearsed("gpu:2,mps:200", ["restart-forgets-shared-gpu"])
+@pytest.mark.parametrize("accepted", [[], ["restart-forgets-shared-gpu"]], ids=["new", "accepted"])
+def test_shares_that_any_restart_forgets_are_a_no_go_or_else_a_condition(accepted):
+    answer = rehearsed("gpu:2,mps:200", accepted)
     # Where a shared GPU is granted whole anyway, no job is left waiting for it.
     waits = not find("shared-gpu-granted-whole").affects(programs.provide().version)
-    assert not answer.is_against, answer.details
-    assert answer.conditions == ["no mps job runs when the controller stops"] * waits
+    assert answer.is_against == (waits and not accepted), answer.details
+    assert answer.conditions == ["no mps job runs when the controller stops"] * (
+        waits and bool(accepted)
+    )
 
 
 def test_without_programs_it_is_never_a_go(edited, monkeypatch):  # noqa: F811
