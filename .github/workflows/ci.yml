@@ -26,7 +26,7 @@ jobs:
     needs: versions
     name: Slurm ${{ matrix.slurm }}
     runs-on: ubuntu-24.04
-    timeout-minutes: 30
+    timeout-minutes: 40
     strategy:
       fail-fast: false
       matrix:
