@@ -44,7 +44,7 @@ def started(cluster, node, command="srun"):
         if limits.plain_jobs_that_fit(node).amount:
             raise
         complaint = error
-    raise Wrong(f"no job of --gres=gpu:1 starts on {node}. {why_few_fit(node)} {complaint}")
+    raise Wrong(f"no job of --gres=gpu:1 starts on {node}. {why_few_fit(node)}\n{complaint}")
 
 
 def starts(job):

@@ -19,6 +19,7 @@ from atf.slurm.records import (
     parse_config,
     parse_fields,
     split_records,
+    true_reason,
 )
 
 _NO_SUCH_JOB = "Invalid job id"
@@ -39,7 +40,12 @@ class QueueRow:
     submitted: str
     ended: str
     """Both in ISO format, by the controller's clock."""
-    reason: str
+    said: str
+    account: str
+
+    @property
+    def reason(self) -> str:
+        return true_reason(self.said, self.account)
 
     @property
     def has_ended(self) -> bool:
@@ -48,7 +54,7 @@ class QueueRow:
 
 def queue(slurm: Slurm, *filters: str) -> list[QueueRow]:
     """The jobs that `squeue` lists with these options, those of hidden partitions too."""
-    columns = ["%i", "%T", "%j", "%k", "%Z", "%V", "%e", "%r"]
+    columns = ["%i", "%T", "%j", "%k", "%Z", "%V", "%e", "%r", "%a"]
     layout = _SEPARATOR.join(["", *columns, ""])
     argv = ["squeue", "--all", "--noheader", "--array", f"--format={layout}", *filters]
     pieces = slurm.query(*argv, absent=_NO_SUCH_JOB).split(_SEPARATOR)

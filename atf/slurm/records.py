@@ -73,6 +73,11 @@ def parse_config(text: str) -> dict[str, str]:
     return {key.lower(): value.strip() for key, value in pairs if value.strip() != "(null)"}
 
 
+def true_reason(reason: str, account: str | None) -> str:
+    """Without accounting, 23.11 and 24.05 blame any waiting job's account, and start it anyway."""
+    return "None" if (reason, account) == ("InvalidAccount", "(null)") else reason
+
+
 def _names(text: str) -> list[str]:
     return [] if text in _NULL else hostlist.expand(text)
 
@@ -100,10 +105,7 @@ class JobRecord:
 
     @property
     def reason(self) -> str:
-        reason = self.fields["Reason"]
-        # Without accounting, 23.11 and 24.05 say this of any waiting job, and start it anyway.
-        has_no_account = self.fields.get("Account") == "(null)"
-        return "None" if reason == "InvalidAccount" and has_no_account else reason
+        return true_reason(self.fields["Reason"], self.fields.get("Account"))
 
     @property
     def label(self) -> str:
