@@ -6,7 +6,7 @@ sandbox, and on the throwaway cluster of `docker/run --profile accounting`.
 
 import pytest
 
-from atf import NodeShape, Shape, needs
+from atf import NodeShape, Refused, Shape, needs
 from atf.cluster.polling import ticks
 from atf.cluster.shape import SLURMDBD
 from atf.errors import CouldNotCheck
@@ -195,3 +195,25 @@ def test_limit_per_job_holds_a_job_of_one_more(cluster, node, kind, holder, reas
 
     too_large = cluster.sbatch(node=node, gres=f"{kind}:{limit + 1}", **holder)
     assert too_large.pending_reason() == reason
+
+
+@needs_database("gpu")
+@on_our_own_cluster
+@needs(nodes=2, gpus=3, alone=True, features=("limits for each component of a heterogeneous job",))
+def test_each_heterogeneous_component_is_held_to_its_own_limit(cluster, nodes):
+    """A component is free of the first one's QOS, and is refused if it exceeds its own."""
+    limited = {"qos": "atf-per-job"}
+    limit = limit_of(cluster, limited, "MaxTRESPerJob", "gpu")
+
+    def submit(first, second):
+        return cluster.heterogeneous(
+            {"node": nodes[0], "gres": "gpu:1", **first},
+            {"node": nodes[1], "gres": f"gpu:{limit + 1}", **second},
+        )
+
+    jobs = submit(limited, {"qos": "normal"})
+    assert [len(job.allocation.gpus) for job in jobs] == [1, limit + 1]
+    jobs[0].release()
+
+    with pytest.raises(Refused, match=r"QOSMaxGRESPerJob|accounting/QOS policy"):
+        submit({"qos": "normal"}, limited)[0].is_waiting()

@@ -85,7 +85,14 @@ RELEASES = (
     Release(Version(25, 11, 7), ("binding in a step of one task", "restricted cores for shares")),
     Release(
         Version(26, 5, 5),
-        ("the rule that Cores= is one socket or all", "AutoDetect=full", "Flags=env_uuid"),
+        (
+            "the rule that Cores= is one socket or all",
+            "AutoDetect=full",
+            "Flags=env_uuid",
+            "GPUs that a dynamic node detects",
+            "limits for each component of a heterogeneous job",
+            "GPUs in the metrics",
+        ),
     ),
 )
 OLDEST, NEWEST = RELEASES[0].latest, RELEASES[-1].latest
