@@ -44,6 +44,7 @@ SOUND = {
     "shares that just fit": [mps(60), mps(40), gpu(1)],
     "steps that just fit": with_steps(mps(100), ("mps:50", "0", 50), ("mps:50", "0", 50)),
     "overlapping steps": with_steps(gpu(0), ("gpu:1", "0"), ("gpu:1", "0"), overlap=True),
+    "exclusive shares": [hold("shard:1", "shard:3(0/0,3/3)", "0,1", exclusive=True)],
     "renumbered": [gpu(1, node=CONFINED, shown="0")],
     "by UUID": [gpu(1, shown="MIG-8c2f")],
     "a whole GPU beside a MIG slice": [hold(*BOTH, shown="0,MIG-8c2f")],

@@ -88,6 +88,8 @@ def _configuration(shape: Shape) -> Iterator[str]:
         for line in node.gres_lines():
             yield f"# gres.conf:  {names} {line.replace('{dev}/gpu', '/dev/nvidia')}"
         first = last + 1
+    if shape.partitions != Shape().partitions:
+        yield from (f"# slurm.conf: {line}" for line in shape.partitions)
 
 
 if __name__ == "__main__":

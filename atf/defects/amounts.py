@@ -109,6 +109,49 @@ DEFECTS = (
         ),
     ),
     Defect(
+        id="memory-limit-refuses-cpus-per-gpu",
+        description="A job of --ntasks-per-gpu and --cpus-per-gpu whose --mem-per-cpu exceeds "
+        "MaxMemPerCPU is refused, though it fits.",
+        proof=_RAISES_CPUS,
+        first="21.08",
+        traits=None,
+        workaround="Jobs can ask for more CPUs themselves.",
+        symptom=lambda case: (
+            case.is_job_refused
+            and case.asks("ntasks-per-gpu", "cpus-per-gpu")
+            and _exceeds_the_limit(case, "mem-per-cpu")
+        ),
+        example=Example(
+            _limited(nodes=2),
+            """
+            srun -I --gpus=4 --ntasks-per-gpu=1 --cpus-per-gpu=1 --mem-per-cpu=2000 true &&
+              echo runs || echo refused
+            """,
+            right="runs",
+            wrong="refused",
+        ),
+    ),
+    Defect(
+        id="memory-limit-drops-tasks",
+        description="A job of --ntasks-per-gpu and --cpus-per-task whose --mem exceeds "
+        "MaxMemPerCPU starts too few tasks, and leaves GPUs without one.",
+        proof="srun(1): --ntasks-per-gpu starts that many tasks for each GPU.",
+        first="24.11",
+        traits=None,
+        workaround="Jobs can give --ntasks-per-node and --gpus-per-node instead.",
+        symptom=lambda case: (
+            case.lacks(About.TASKS, About.CPUS)
+            and case.asks("ntasks-per-gpu", "cpus-per-task")
+            and _exceeds_the_limit(case, "mem")
+        ),
+        example=Example(
+            _limited(nodes=2),
+            "srun -I -N2 --gres=gpu:2 --ntasks-per-gpu=2 -c2 --mem=3000 echo task | wc -l",
+            right="8",
+            wrong="4",
+        ),
+    ),
+    Defect(
         id="cpus-per-gpu-short-on-a-node",
         description="With --cpus-per-gpu, a job of several nodes or GPU types has too few CPUs "
         "beside some of its GPUs.",

@@ -157,6 +157,31 @@ DEFECTS = (
         ),
     ),
     Defect(
+        id="enforce-binding-strands-step",
+        description="With enforce-binding and one thread of each core, a job whose --gpus fall "
+        "unevenly on its nodes is granted, and then cannot start its own tasks.",
+        proof=_ONLY_NARROWS,
+        first="22.05",
+        traits=None,
+        workaround="Jobs can ask with --gres instead.",
+        symptom=lambda case: (
+            case.is_step_refused
+            and _is_enforced(case)
+            and case.asks("gpus", "cpus-per-task")
+            and (case.asks("hint=nomultithread") or case.asks("threads-per-core=1"))
+            and len(case.violation.holds) > 1
+        ),
+        example=Example(
+            bound(2, nodes=2, threads=2),
+            f"""
+            srun -I -n4 -c4 --gpus=3 --hint=nomultithread {_ENFORCED} true 2>&1 |
+              grep -q "Unable to create step" && echo stranded || echo not stranded
+            """,
+            right="not stranded",
+            wrong="stranded",
+        ),
+    ),
+    Defect(
         id="enforce-binding-misses-socket",
         description="With enforce-binding, a job whose GPUs lie on two sockets gets CPUs or GPUs "
         "of only one, or is refused.",

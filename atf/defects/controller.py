@@ -2,9 +2,29 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+from atf.defects.case import Case
 from atf.defects.record import Defect, Example, Harm, Trait, site
+from atf.rules.violation import About, Rule
 
 _REQUESTED = 'scontrol show job | grep -E -m1 "^ *(Req)?TRES=" | grep -o'
+
+
+def _waits_for_the_other_use(case: Case) -> bool:
+    uses = {bool(hold.request.shares) for hold in case.violation.holds}
+    return case.breaks(Rule.PLAN) and len(uses) == 2
+
+
+def _waits_behind_shares(case: Case) -> bool:
+    asked = case.request.per_node + case.request.per_job
+    is_typed = any(item.name == "gpu" and item.type for item in asked)
+    is_urgent = case.request.has("partition") and case.node.has_setting(
+        "PreemptType", "preempt/partition_prio"
+    )
+    is_exposed = bool(case.node.sharing) and len(case.node.gpu_types) > 1
+    return case.is_job_refused and is_urgent and is_typed and is_exposed
+
 
 DEFECTS = (
     Defect(
@@ -104,7 +124,43 @@ DEFECTS = (
         fixed_in="25.05.0",
         traits=(Trait.SHARED,),
         workaround="Keeping shared and whole use on separate nodes avoids it.",
+        symptom=_waits_for_the_other_use,
         example="test_waiting_job_is_expected_when_the_holder_ends",
+    ),
+    Defect(
+        id="preemption-overlooks-sharing",
+        description="For a job that asks for a GPU by its type, Slurm preempts the jobs that "
+        "share a GPU of another type, and the job goes on waiting.",
+        proof="preempt.html: the jobs that are preempted are those whose resources the job is "
+        "given.",
+        first="22.05",
+        last="24.11",
+        traits=None,
+        workaround="Keeping shared and whole use on separate nodes avoids it.",
+        symptom=_waits_behind_shares,
+        example=Example(
+            replace(
+                site(
+                    "gpu:a:1,gpu:b:1,shard:2",
+                    PreemptType="preempt/partition_prio",
+                    PreemptMode="CANCEL",
+                ),
+                partitions=(
+                    "PartitionName=main Nodes=ALL Default=YES PriorityTier=1",
+                    "PartitionName=urgent Nodes=ALL PriorityTier=2",
+                ),
+            ),
+            """
+            for gpu in a b; do salloc -Q --no-shell -J on-$gpu --gres=shard:1; done
+            sbatch -p urgent --gres=gpu:b:1 --wrap true
+            spared() { squeue -h -p main -t R -o %j; }
+            for second in $(seq 20); do [ $(spared | wc -l) = 2 ] || break; sleep 1; done
+            spared
+            """,
+            right="on-a",
+            wrong="on-b",
+            needs="shards",
+        ),
     ),
     Defect(
         id="takeover-invalidates-node",
@@ -116,6 +172,9 @@ DEFECTS = (
         fixed_in="25.05.0",
         traits=(Trait.TYPED, Trait.SHARED),
         workaround="Naming the type in slurm.conf too, for shares as well, avoids it.",
+        symptom=lambda case: (
+            case.breaks(Rule.NOT_KEPT, About.NODES) and "but not configured" in case.violation.text
+        ),
         example="test_node_stays_in_service_through_a_takeover",
     ),
     Defect(

@@ -10,6 +10,7 @@ from pathlib import Path
 from atf.errors import CouldNotCheck
 from atf.explore import standalone
 from atf.explore.findings import Finding
+from atf.explore.operations import CONTESTS
 
 
 def write(finding: Finding, parent: Path) -> Path:
@@ -42,9 +43,12 @@ def timeline(finding: Finding) -> str:
         lines.append(
             f"{number:2}. {event.time - finding.timeline[0].time:6.2f} s  {event.operation}"
         )
+        is_contest = event.operation.verb in CONTESTS
         answers = [
             *[f"in use: {event.used}"] * bool(event.used),
             *[f"not granted: {event.refusal}"] * bool(event.refusal),
+            *[f"reserved: {','.join(event.reserved)}"] * bool(event.reserved),
+            *[f"made way: {', '.join(event.jobs)}"] * bool(event.jobs and is_contest),
             *(f"job {name} has: {gres}" for name, gres in event.given.items()),
             *(f"a task sees: {told}" for told in event.told_without(unshown)),
             *(f"WRONG, {violation}" for violation in wrong),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 from atf.errors import CouldNotCheck
 from atf.explore.operations import Operation, Verb
@@ -22,6 +23,10 @@ _LINE = " \\\n    ".join(f"${{{name}+{name}=${name}}}" for name in _REPORTED)
 # In seconds. A node takes a launch in the second of a requeue for one of the run before.
 REQUEUE_PAUSE = 1
 RACERS = 3
+# In seconds: how long a job that is due may take to start, and backfill to look at one that waits.
+# Slurm preempts for one job only once in KillWait and MessageTimeout, which are 12 s together.
+START_WAIT, PLAN_WAIT = 25, 3
+URGENT, RESERVATION = "urgent", "mine"
 TASK_FILE, RUN_FILE, RECORD_FILE = "task.sh", "run.sh", "record"
 SCRIPTS = {
     TASK_FILE: f"""\
@@ -61,7 +66,9 @@ def launch(operation: Operation, job_id: str = "") -> list[str]:
                 for word in asked
             ),
         ]
-    if operation.verb in (Verb.SUBMIT, Verb.UPDATE):
+    if operation.verb is Verb.PREEMPT:
+        asked = [f"--partition={URGENT}", *asked]
+    if operation.verb in (Verb.SUBMIT, Verb.UPDATE, Verb.PREEMPT):
         batch = ["--parsable", "--requeue", "--output=/dev/null"]
         return ["sbatch", *batch, *asked, TASK_FILE, operation.name]
     return ["srun", f"--jobid={job_id}", *asked, f"./{TASK_FILE}", operation.name]
@@ -81,6 +88,28 @@ def update(operation: Operation, job_id: str) -> list[str]:
     """For scontrol: gives a held job the GRES that it is to have, and lets it start."""
     gres = operation.request.options.get("gres")
     return [*[f"update JobId={job_id} Gres={gres}"] * bool(gres), f"release {job_id}"]
+
+
+def rivals(operation: Operation) -> tuple[Operation, Operation]:
+    """The two jobs of a queue, or the one outside a reservation and the one inside it."""
+    name, request = operation.name, operation.request
+    if operation.verb is Verb.QUEUE:
+        verb, second = Verb.SUBMIT, request
+    else:
+        verb, second = Verb.ALLOCATE, request.with_defaults({"reservation": RESERVATION})
+    return Operation(verb, f"{name}1", request), Operation(verb, f"{name}2", second)
+
+
+def reserve(nodes: Sequence[str], user: str) -> str:
+    """For scontrol: sets nodes aside from now on. The jobs that are on them stay."""
+    return (
+        f"create reservation ReservationName={RESERVATION} Nodes={','.join(nodes)} Users={user} "
+        "StartTime=now Duration=60 Flags=IGNORE_JOBS"
+    )
+
+
+def resume(node: str) -> str:
+    return f"update NodeName={node} State=RESUME"
 
 
 def job_id(answer: str) -> str | None:

@@ -31,6 +31,8 @@ class Event:
     """The `GresUsed=` of the nodes, after something ended."""
     allocations: list[Allocation] = field(default_factory=list)
     """What a new job was given on each of its nodes."""
+    reserved: list[str] = field(default_factory=list)
+    """The nodes that it set aside."""
     run: Run | None = None
     violations: list[Violation] = field(default_factory=list)
     ended: Sequence[Hold] = ()

@@ -36,6 +36,19 @@ _SLOW = {
     Verb.SUSPEND: 2,
     **dict.fromkeys(RESTARTS, 0.4),
 }
+# Slower still, so one round of each deal has them, and no other.
+_CONTESTED: dict[Verb, float] = {
+    Verb.ALLOCATE: 7,
+    Verb.SUBMIT: 2,
+    Verb.START_STEP: 1,
+    Verb.CANCEL: 1,
+    Verb.PREEMPT: 3,
+    Verb.QUEUE: 2,
+    Verb.RESERVE: 2,
+    Verb.MEND: 2,
+}
+_CONTESTED_SEQUENCES = 3
+_PREEMPT_MODES = ("CANCEL", "REQUEUE", "SUSPEND,GANG")
 _SHARES = {"mps": (100, 300, 200, 24, 50), "shard": (4, 8, 2, 3, 1)}
 _MOST_GPUS = 4
 
@@ -77,6 +90,12 @@ class Details:
     select: str
     select_shared: str
 
+    def layout(self, family: Family, gres: str | None, version: Version) -> Generated:
+        """With the GRES that the user chose, or else one of this family."""
+        if gres:
+            return replace(self.with_gres(gres, version), keeps_gres=True)
+        return self.of_family(family, version)
+
     def of_family(self, family: Family, version: Version) -> Generated:
         gpus = max(self.gpus, 1 + family.is_uneven)
         types = [("a" if gpu < self.of_first_type else "b") for gpu in range(gpus)]
@@ -116,10 +135,19 @@ def details(chance: random.Random) -> Details:
     )
 
 
-def sequence(chance: random.Random) -> list[Move]:
-    weights = _QUICK | _SLOW if chance.randrange(12) == 0 else _QUICK
+def sequence(chance: random.Random, weights: dict[Verb, float] | None = None) -> list[Move]:
+    weights = weights or (_QUICK | _SLOW if chance.randrange(12) == 0 else _QUICK)
     verbs = chance.choices(list(weights), list(weights.values()), k=chance.randint(8, 30))
     return [Move(verb, *chance.choices(range(CHOICES), k=4)) for verb in verbs]
+
+
+def contested(chance: random.Random, version: Version, gres: str | None = None) -> Round:
+    """A round in which jobs preempt, queue and have reservations, and nodes are mended."""
+    # Most families have shares, and only nodes without them are mended.
+    (family,) = chance.choices(FAMILIES, [1 if each.kind else 3 for each in FAMILIES])
+    layout = details(chance).layout(family, gres, version)
+    moves = [sequence(chance, _CONTESTED) for _ in range(_CONTESTED_SEQUENCES)]
+    return Round(replace(layout, preempt=chance.choice(_PREEMPT_MODES)), moves)
 
 
 def rounds(
@@ -133,18 +161,17 @@ def rounds(
 
     `version` is the oldest that they are to run on.
     """
-    chance = random.Random(seed)
+    chance, contests = random.Random(seed), random.Random(f"contests {seed}")
     sites = [site for site in combinations.SITES.values() if site.suits(version)]
     while True:
         for family in chance.sample(FAMILIES, len(FAMILIES)):
             detail = details(chance)
-            layout: Given | Generated = fixed or (
-                replace(detail.with_gres(gres, version), keeps_gres=True)
-                if gres
-                else detail.of_family(family, version)
-            )
+            layout: Given | Generated = fixed or detail.layout(family, gres, version)
             moves = [sequence(chance) for _ in range(_SEQUENCES_PER_LAYOUT)]
             yield Round(replace(layout, against=against), moves)
+        # A twin has its site's partitions, and releases may rightly pick other jobs to preempt.
+        if not (fixed or against):
+            yield contested(contests, version, gres)
         # Releases differ most in what they make of options that meet.
         for site in chance.sample(sites, len(sites) if against else _SITES_PER_DEAL):
             factors = combinations.ANYWHERE if fixed or gres else site.factors

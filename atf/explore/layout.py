@@ -9,9 +9,14 @@ from pathlib import Path
 from typing import Protocol
 
 from atf.cluster.shape import NodeShape, Shape
+from atf.explore.commands import URGENT
 from atf.slurm.gres import SHARED, parse_gres, total
 
 _CORES_PER_SOCKET = 16
+_TIERS = (
+    "PartitionName=main Nodes=ALL Default=YES DefaultTime=20 PriorityTier=1",
+    f"PartitionName={URGENT} Nodes=ALL DefaultTime=20 PriorityTier=2 PreemptMode=OFF",
+)
 
 
 class Layout(Protocol):
@@ -56,6 +61,8 @@ class Generated:
     """`Flags=` of the shares."""
     select: tuple[str, ...] = ("CR_CPU",)
     """`SelectTypeParameters`."""
+    preempt: str = ""
+    """`PreemptMode`. With it come a partition that preempts, and time limits for backfill."""
     keeps_gres: bool = False
     """Whether the user chose `gres`, so that it is not for shrinking."""
     against: Path | None = None
@@ -77,7 +84,11 @@ class Generated:
             sockets=2,
             gres_conf=(*self._gpu_lines(), *self._share_lines()),
         )
-        return Shape((node,), {"SelectTypeParameters": ",".join(self.select)})
+        settings = {"SelectTypeParameters": ",".join(self.select)}
+        if not self.preempt:
+            return Shape((node,), settings)
+        settings |= {"PreemptType": "preempt/partition_prio", "PreemptMode": self.preempt}
+        return Shape((node,), settings, partitions=_TIERS)
 
     def simpler(self) -> Iterator[Layout]:
         plain = replace(self, nodes=1, sockets=(), flag="", select=("CR_CPU",))
@@ -86,6 +97,7 @@ class Generated:
             replace(self, nodes=1),
             replace(self, sockets=()),
             replace(self, flag=""),
+            replace(self, preempt=""),
             replace(self, select=self.select[:1]),
             replace(self, select=("CR_CPU", *self.select[1:])),
             *(() if self.keeps_gres else self._with_less_gres()),
@@ -99,6 +111,7 @@ class Generated:
             self.sockets and f"GPUs on sockets {_joined(self.sockets)}",
             self.flag and f"Flags={self.flag}",
             ",".join(self.select),
+            self.preempt and f"PreemptMode={self.preempt}",
         ]
         return "; ".join(str(detail) for detail in details if detail)
 

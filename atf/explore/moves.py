@@ -47,6 +47,8 @@ class Player:
         batch = [job for job in active if job.is_batch]
         if verb in RESTARTS and jobs:
             return Operation(verb)
+        if verb is Verb.MEND and (idle := self._driver.mendable):
+            return Operation(verb, request=Request({"nodelist": _pick(idle, move.target)}))
         if verb is Verb.SUSPEND and jobs:
             job = _pick(jobs, move.target)
             return Operation(Verb.RESUME if job.is_suspended else verb, job.name)
@@ -72,6 +74,8 @@ class Player:
         place = _pick(["any", "any", "named", "two"], move.place) if len(nodes) > 1 else "any"
         count = 2 if place == "two" else 1
         options = {"nodes": str(count), "cpus-per-task": str(min(_CPUS_PER_JOB, node.cpus))}
+        if move.verb in (Verb.PREEMPT, Verb.QUEUE) and move.place % 3 == 0:
+            options["cpus-per-task"] = str(node.cpus)  # suspension frees nothing but CPUs
         if place == "named":
             options["nodelist"] = node.name
         if node.tracks_memory:

@@ -17,6 +17,9 @@ class Verb(enum.Enum):
     RUN = "run"
     UPDATE = "submit and then change to"
     RACE = "race"
+    PREEMPT = "preempt for"
+    QUEUE = "queue two of"
+    RESERVE = "reserve nodes for"
     CANCEL = "cancel"
     START_STEP = "start step"
     END_STEP = "end step"
@@ -26,10 +29,12 @@ class Verb(enum.Enum):
     RESTART = "restart the controller"
     TAKE_OVER = "restart the controller as a backup"
     RECONFIGURE = "reconfigure"
+    MEND = "invalidate and mend"
     CANCEL_ALL = "cancel all jobs"
 
 
-BEGINNINGS = (Verb.ALLOCATE, Verb.SUBMIT, Verb.RUN, Verb.UPDATE, Verb.RACE)
+CONTESTS = (Verb.PREEMPT, Verb.QUEUE, Verb.RESERVE)
+BEGINNINGS = (Verb.ALLOCATE, Verb.SUBMIT, Verb.RUN, Verb.UPDATE, Verb.RACE, *CONTESTS)
 RESTARTS = (Verb.RESTART, Verb.TAKE_OVER, Verb.RECONFIGURE)
 
 

@@ -38,6 +38,24 @@ race() {
     echo "$(echo "$ids" | grep -c .) granted"
 }
 
+# Cancels those of these jobs that were accepted.
+withdraw() {
+    for id; do [ -z "$id" ] || scancel --quiet "$id"; done
+    await is_empty --states=completing
+}
+
+holds() { [ -n "$1" ] && job_has "$1" 'JobState=(RUNNING|SUSPENDED)' && echo yes || echo no; }
+overtaken() { [ "$(holds "$2") $(holds "$1")" != "yes no" ] || echo yes; }
+in_service() { scontrol show node | grep -Eq '^ *State=[^ ]*(DOWN|DRAIN|INVAL)' && echo no || echo yes; }
+
+# Arguments: a waiting job, and by how many seconds it may be expected before any job ends.
+plan() {
+    SLURM_TIME_FORMAT=%s squeue --noheader --format='%i %T %S %e' | awk -v id="$1" -v slack="$2" '
+        $1 == id && $2 == "PENDING" { start = $3 + 0 }
+        $2 == "RUNNING" && (!end || $4 + 0 < end) { end = $4 + 0 }
+        END { print (start && start + slack < end ? "too early" : "nothing") }'
+}
+
 told() { sort "$1.told" | sed -E "s/ (@UNSHOWN@)=[^ ]*//g" | one_line; }
 
 used() {
@@ -58,8 +76,15 @@ await() {
     done
 }
 
+# Arguments: seconds and a command, which need not come true.
+await_at_most() {
+    deadline=$(($(date +%s) + $1)) && shift
+    until "$@" || [ "$(date +%s)" -gt "$deadline" ]; do sleep 0.1; done
+}
+
 job_has() { [ -z "$1" ] || scontrol show job "$1" | grep -Eq "$2"; }
 has_ended() { job_has "$1" 'JobState=(CANCELLED|COMPLETED|FAILED|PENDING)'; }
+is_planned() { job_has "$1" 'StartTime=[0-9]'; }
 has_told() { [ "$(wc -l <"$1.told")" -ge "$2" ]; }
 is_gone() { ! kill -0 "$1" 2>/dev/null; }
 is_empty() { [ -z "$(squeue --noheader "$@" 2>/dev/null)" ]; }
@@ -104,6 +129,35 @@ restart_controller() {
     start_controller "$@"
     await is_up
 }
+
+start_node() {
+    SLURM_CONF=$dir/$1.conf bin/slurmd -D -N "$1" -d "$dir/bin/slurmstepd" >>"$1.out" 2>&1 &
+    daemons="$daemons $!"
+    echo $! >"$1.process"
+}
+
+started_at() { scontrol show node "$1" | grep -o 'SlurmdStartTime=[^ ]*'; }
+has_restarted() { [ "$(started_at "$1")" != "$2" ]; }
+
+restart_node() {
+    before=$(started_at "$1") && old=$(cat "$1.process")
+    kill "$old" && wait "$old"
+    daemons=$(for pid in $daemons; do [ "$pid" = "$old" ] || echo "$pid"; done)
+    sleep 1
+    listen_narrowly && start_node "$1" && await has_restarted "$1" "$before" && let_srun_be_called
+}
+
+# Restarts a node without its lines of gres.conf, and then with them.
+invalidate_and_mend() {
+    mv gres.conf gres.whole && grep -v "^NodeName=$1 " gres.whole >gres.conf
+    restart_node "$1"
+    mv gres.whole gres.conf
+    restart_node "$1"
+}
+
+# Only slurmd may read NoInAddrAny where the host is 127.0.1.1, as srun is called at 127.0.0.1.
+listen_narrowly() { sed -i "s/^CommunicationParameters=.*/CommunicationParameters=$network/" slurm.conf; }
+let_srun_be_called() { case $address in 127.0.1.*) sed -i 's/,NoInAddrAny//' slurm.conf ;; esac; }
 
 start_munge() {
     bin/munged --foreground --force --socket="$dir/$1.socket" --key-file="$dir/munge.key" \
@@ -150,12 +204,10 @@ start_slurm() {
         # Most builds refuse a credential that their munged has seen, even for another node.
         start_munge "munge-$name"
         printf 'Include %s\nAuthInfo=socket=%s\n' "$SLURM_CONF" "$dir/munge-$name.socket" >"$name.conf"
-        SLURM_CONF=$dir/$name.conf bin/slurmd -D -N "$name" -d "$dir/bin/slurmstepd" >"$name.out" 2>&1 &
-        daemons="$daemons $!"
+        start_node "$name"
     done
     await is_up
-    # slurmd has read it. srun must not where the host is 127.0.1.1, as it is called at 127.0.0.1.
-    case $address in 127.0.1.*) sed -i 's/,NoInAddrAny//' slurm.conf ;; esac
+    let_srun_be_called
 }
 
 stop_slurm() {

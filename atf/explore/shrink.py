@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from atf.explore.layout import Generated, Layout
-from atf.explore.operations import BEGINNINGS, RESTARTS, Operation, Verb, renamed
+from atf.explore.operations import BEGINNINGS, CONTESTS, RESTARTS, Operation, Verb, renamed
 from atf.rules import demand
 
-_SLOW = (*RESTARTS, Verb.SUSPEND, Verb.RESUME, Verb.REQUEUE)
+_SLOW = (*RESTARTS, Verb.SUSPEND, Verb.RESUME, Verb.REQUEUE, Verb.MEND, *CONTESTS)
 _DISPENSABLE = ("exclusive", "nodelist", "overlap", "mem", "cpus-per-task")
 
 
@@ -132,10 +132,8 @@ def _on_simpler_layouts(scenario: Scenario) -> Iterator[Scenario]:
 
 
 def _not_batch(operation: Operation) -> Operation:
-    verb = (
-        Verb.ALLOCATE if operation.verb in (Verb.SUBMIT, Verb.UPDATE, Verb.RACE) else operation.verb
-    )
-    return dataclasses.replace(operation, verb=verb)
+    is_plain = operation.verb is Verb.RUN or operation.verb not in BEGINNINGS
+    return operation if is_plain else dataclasses.replace(operation, verb=Verb.ALLOCATE)
 
 
 def _on_one_node(operation: Operation) -> Operation:

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from atf.explore import commands
 from atf.explore.events import Event
-from atf.explore.operations import Verb
-from atf.rules.violation import Rule
+from atf.explore.operations import CONTESTS, RESTARTS, Operation, Verb
+from atf.rules import queue
+from atf.rules.violation import About, Rule
 from atf.sandbox.provider import Sandbox
 from atf.slurm import hostlist
 from atf.slurm.environment import DEVICE_VARIABLES, SCRUBBED_NAMES
@@ -106,9 +107,26 @@ def _lines(event: Event, unshown: Sequence[str]) -> Iterator[str]:
             yield "restart_controller" + " -R" * (verb is Verb.TAKE_OVER)
         case Verb.RECONFIGURE:
             yield "scontrol reconfigure && await is_up"
+        case Verb.MEND:
+            node = operation.request.options["nodelist"]
+            yield f"invalidate_and_mend {node}"
+            yield f"scontrol {commands.resume(node)}"
+            yield "await is_up"
+        case Verb.PREEMPT:
+            yield from _preemption(event, unshown)
+        case Verb.QUEUE:
+            yield from _queue(event, unshown)
+        case Verb.RESERVE:
+            yield from _reservation(event)
     if any(violation.rule is Rule.CRASH for violation in event.violations):
         yield _saw("for pid in $controller $daemons; do is_gone $pid && echo ended; done", "ended")
         return
+    if verb in CONTESTS:
+        yield from [_saw("used", event.used)] * bool(event.used)
+        return
+    if verb is Verb.MEND or verb in RESTARTS:
+        is_out = any(each.about is About.NODES for each in event.violations)
+        yield _saw("in_service", "no" if is_out else "yes")
     if verb in (Verb.SUBMIT, Verb.UPDATE, Verb.REQUEUE):
         yield f'await_script {name} "{job}"'
     if event.refusal and verb is not Verb.START_STEP:
@@ -119,6 +137,59 @@ def _lines(event: Event, unshown: Sequence[str]) -> Iterator[str]:
         yield _saw(f"told {name}", " ".join(event.told_without(unshown))) + why
     if event.used and verb is not Verb.REQUEUE:
         yield _saw("used", event.used)
+
+
+def _preemption(event: Event, unshown: Sequence[str]) -> Iterator[str]:
+    name = event.operation.name
+    yield from _hand_in(event.operation)
+    yield from _start(name, event, unshown)
+    yield from (_saw(f'holds "$job_{each}"', "no") for each in event.jobs)
+    for other in sorted(event.given.keys() - {name}):
+        yield _saw(f'given "$job_{other}"', event.given[other])
+    yield _withdraw(*event.jobs, name)
+    yield "await is_empty --states=suspended"
+
+
+def _queue(event: Event, unshown: Sequence[str]) -> Iterator[str]:
+    first, second = commands.rivals(event.operation)
+    ids, broken = f'"$job_{first.name}" "$job_{second.name}"', {v.rule for v in event.violations}
+    yield from (*_hand_in(first), *_hand_in(second))
+    yield f'await_at_most {commands.PLAN_WAIT} is_planned "$job_{first.name}"'
+    yield _saw(f'plan "$job_{first.name}" {queue.SLACK}', "too early" * (Rule.PLAN in broken))
+    yield f"overtaken=$(overtaken {ids})"
+    if event.jobs:
+        yield _withdraw(*event.jobs)
+    yield from _start(first.name, event, unshown)
+    yield _saw(
+        f'echo "${{overtaken:-$(overtaken {ids})}}" | one_line', "yes" * (Rule.ORDER in broken)
+    )
+    yield _withdraw(second.name, first.name)
+
+
+def _reservation(event: Event) -> Iterator[str]:
+    yield "scontrol " + commands.reserve(event.reserved, '"$(id -un)"')
+    for job in commands.rivals(event.operation):
+        yield from _hand_in(job)
+        yield _saw(f'given "$job_{job.name}"', event.given.get(job.name, ""))
+        yield _withdraw(job.name)
+    yield f"scontrol delete ReservationName={commands.RESERVATION}"
+
+
+def _hand_in(job: Operation) -> Iterator[str]:
+    if job.verb is not Verb.ALLOCATE:
+        yield f"prepare {job.name}"
+    yield f"job_{job.name}=$({shlex.join(commands.launch(job))} 2>&1 | job_id)"
+
+
+def _start(name: str, event: Event, unshown: Sequence[str]) -> Iterator[str]:
+    why = f"  # {event.refusal}" if event.refusal else ""
+    yield f'[ -z "$job_{name}" ] || await_at_most {commands.START_WAIT} has_told {name} 1'
+    yield _saw(f'given "$job_{name}"', event.given.get(name, "")) + why
+    yield _saw(f"told {name}", " ".join(event.told_without(unshown)))
+
+
+def _withdraw(*names: str) -> str:
+    return "withdraw " + " ".join(f'"$job_{name}"' for name in names)
 
 
 def _saw(command: str, answer: str) -> str:

@@ -109,7 +109,10 @@ def _sockets(hold: Hold) -> Iterator[Violation]:
         return
     of_cpus = {cpu * hold.node.sockets // hold.node.cpus for cpu in hold.allocation.cpus}
     is_spread = request.has("sockets-per-node") and of_cpus > set(of_gpus)
-    if request.has_flag("enforce-binding") and of_cpus != set(of_gpus) and not is_spread:
+    # srun(1) leaves it open what binding several GRES over several sockets comes to.
+    is_open = len(request.per_node + request.per_job) > 1 and of_cpus < set(of_gpus)
+    is_apart = of_cpus != set(of_gpus) and not (is_spread or is_open)
+    if request.has_flag("enforce-binding") and is_apart:
         text = f"has GPUs on sockets {sorted(of_gpus)}, and CPUs on {sorted(of_cpus)}"
         is_excess = of_cpus > set(of_gpus)
         yield broken(Rule.BINDING, hold, text, About.SOCKETS, is_excess=is_excess)

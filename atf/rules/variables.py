@@ -28,6 +28,9 @@ def on_node(hold: Hold) -> Iterator[Violation]:
 
 def _devices(hold: Hold, view: View) -> Iterator[str]:
     expected = seen(hold) if hold.job else hold.allocation.devices
+    # An exclusive job of shares has every GPU, though its record lacks those without shares.
+    if takes_all(hold) and hold.allocation.kind and len(view.devices) == len(hold.node.gpus):
+        expected = tuple(gpu.index for gpu in hold.node.gpus)
     # The tasks of an exclusive srun have only the GPUs that it also asked for.
     may_see_fewer = view.in_step and (is_bound(hold) or takes_all(hold))
     if not (set(view.devices) <= set(expected) if may_see_fewer else view.devices == expected):

@@ -25,6 +25,9 @@ class Rule(str, enum.Enum):
     REFUSED = "refused"
     BINDING = "binding"
     RECORD = "record"
+    ORDER = "queue order"
+    PLAN = "plan"
+    RESERVATION = "reservation"
     CRASH = "crash"
     DIFFERS = "differs"
 

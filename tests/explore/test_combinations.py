@@ -76,6 +76,14 @@ def test_run_breaks_the_rule_that_it_should_and_is_no_known_defect(
     assert not any(explaining(each, (), NEWEST) for each in violations)
 
 
+def test_several_gres_on_several_sockets_need_no_cpu_on_each(judged):
+    def rules(gres):
+        return [each.rule for each in judged(f"gres={gres} {ENFORCED}", "0,1", "4", ["0,1"])]
+
+    assert "binding" in rules("gpu:2")
+    assert "binding" not in rules("gpu:a:1,gpu:b:1")
+
+
 def test_record_must_repeat_the_request(judged):
     assert [each.rule for each in judged("gpus=1", "0", "0", ["0"], recorded={})] == ["record"]
 

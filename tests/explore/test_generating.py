@@ -4,7 +4,7 @@ import itertools
 
 from atf.explore import generate
 from atf.explore.layout import Generated
-from atf.explore.operations import job_name
+from atf.explore.operations import CONTESTS, job_name
 from atf.explore.shrink import Scenario, shrink
 from atf.slurm.version import Version
 
@@ -35,6 +35,18 @@ def test_gres_that_was_given_is_neither_varied_nor_shrunk():
     simpler = [each for layout in layouts for each in layout.simpler()]
     assert len(set(layouts)) > 1
     assert {(each.gres, each.split) for each in layouts + simpler} == {("gpu:a:2,mps:200", ())}
+
+
+def test_jobs_contend_in_one_round_of_each_deal_unless_releases_are_compared(tmp_path):
+    def contested(**how):
+        rounds = itertools.islice(generate.rounds(5, Version(26, 5), **how), DEAL + 3)
+        return [
+            each for each in rounds if {*CONTESTS} & {m.verb for s in each.sequences for m in s}
+        ]
+
+    (only,) = contested()
+    assert only.layout.shape().settings["PreemptMode"] == only.layout.preempt
+    assert contested(against=tmp_path) == []
 
 
 def test_job_names_do_not_repeat():

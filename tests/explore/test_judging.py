@@ -10,13 +10,13 @@ from atf.conf.gresconf import GresConf
 from atf.explore.events import Event
 from atf.explore.operations import Operation, Verb
 from atf.explore.symptoms import symptom_of
-from atf.rules import counts, fits
+from atf.rules import counts, fits, queue
 from atf.rules.history import Hold
 from atf.rules.holds import judge
 from atf.rules.request import Request
 from atf.rules.view import View
 from atf.slurm.gres import Allocation
-from atf.slurm.records import NodeRecord
+from atf.slurm.records import JobRecord, NodeRecord
 from atf.slurm.version import Version
 
 OLD, NEW = Version(22, 5, 8), Version(26, 5, 5)
@@ -217,3 +217,39 @@ def test_step_of_an_exclusive_job_inherits_the_shares_that_were_asked_for(node_o
         return [violation.rule for violation in judge([parent, child])]
 
     assert (rules_broken("1"), rules_broken("2")) == ([], ["variables"])
+
+
+def queued(state, start="Unknown", end="Unknown"):
+    times = {"StartTime": start, "EndTime": end}
+    on_a_day = {key: f"2026-01-05T{at}" if ":" in at else at for key, at in times.items()}
+    return JobRecord("", {"JobState": state, **on_a_day})
+
+
+def test_later_of_two_like_jobs_must_not_start_alone(node_of):
+    waiter = job(node_of("gpu:1"), "gpu:1", "")
+    pairs = itertools.product(("PENDING", "RUNNING"), repeat=2)
+
+    wrong = [pair for pair in pairs if list(queue.in_order(waiter, *map(queued, pair)))]
+
+    assert wrong == [("PENDING", "RUNNING")]
+
+
+@pytest.mark.parametrize(
+    ("start", "is_wrong"), [("10:00:00", True), ("10:20:00", False), ("Unknown", False)]
+)
+def test_waiting_job_is_not_expected_before_any_job_ends(node_of, start, is_wrong):
+    node = node_of("gpu:1,shard:4")
+    holder, running = job(node, "gpu:1", "gpu:1(IDX:0)"), [queued("RUNNING", end="10:20:59")]
+
+    for asked, name in (("shard:1", "backfill-overlooks-sharing"), ("gpu:1", "gpu-job-plan")):
+        waiter, record = job(node, asked, ""), queued("PENDING", start)
+        found = list(queue.planned(waiter, record, running, [holder]))
+        assert [name_of([each], Version(24, 11, 5)) for each in found] == [name] * is_wrong
+
+
+def test_reserved_nodes_go_to_the_reservation_which_gets_no_others(node_of):
+    node = node_of("gpu:1")
+    jobs = [job(node, "gpu:1", "gpu:1(IDX:0)", reservation=name) for name in (None, "mine")]
+
+    assert [each.holds for each in queue.reserved(jobs, ["n1"])] == [(jobs[0],)]
+    assert [each.holds for each in queue.reserved(jobs, ["n2"])] == [(jobs[1],)]

@@ -113,6 +113,35 @@ def test_every_kind_of_operation_is_performed_and_scripted(operations, tmp_path)
     assert happens(lambda: not started_by(tmp_path), 20), started_by(tmp_path)
 
 
+def test_jobs_that_contend_are_performed_and_scripted(operations, tmp_path):
+    scenario = operations(
+        "submit A gres=gpu:1 nodelist=n1; allocate B gres=gpu:1 nodelist=n2;"
+        "preempt C gres=gpu:1 nodelist=n1; reserve D gres=gpu:1 nodelist=n1; mend - nodelist=n1;"
+        "queue E gres=gpu:1 nodes=2"
+    )
+    with driving(Generated("gpu:1", nodes=2, preempt="REQUEUE").shape()) as slurm:
+        events = play(slurm, scenario)
+        files = standalone.configuration(slurm.sandbox)
+        log = (slurm.sandbox.path / "log/slurmctld.log").read_text()
+
+    assert [event.operation for event in events] == scenario
+    assert events[-1].violations == []
+    assert [(event.jobs, sorted(event.given)) for event in events[2:]] == [
+        (["A"], ["B", "C"]),
+        ([], ["D2"]),
+        ([], []),
+        (["B"], ["E1"]),
+    ]
+    assert "count reported lower" in log
+
+    files["repeat.sh"] = standalone.script("", events, files)
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    result = repeat(tmp_path)
+    assert result.returncode == 1, result
+    assert happens(lambda: not started_by(tmp_path), 20), started_by(tmp_path)
+
+
 def test_refusal_of_what_fits_is_a_violation(operations):
     with driving(Generated("gpu:1").shape()) as slurm:
         slurm.sandbox.slurm.run(["salloc", "--no-shell", "--gres=gpu:1"])  # as if it had leaked
