@@ -16,14 +16,14 @@ def _waits_for_the_other_use(case: Case) -> bool:
     return case.breaks(Rule.PLAN) and len(uses) == 2
 
 
-def _waits_behind_shares(case: Case) -> bool:
+def _preempts_in_vain(case: Case) -> bool:
     asked = case.request.per_node + case.request.per_job
     is_typed = any(item.name == "gpu" and item.type for item in asked)
     is_urgent = case.request.has("partition") and case.node.has_setting(
         "PreemptType", "preempt/partition_prio"
     )
-    is_exposed = bool(case.node.sharing) and len(case.node.gpu_types) > 1
-    return case.is_job_refused and is_urgent and is_typed and is_exposed
+    is_exposed = bool(case.request.shares) or (is_typed and len(case.node.gpu_types) > 1)
+    return case.is_job_refused and is_urgent and is_exposed and bool(case.node.sharing)
 
 
 DEFECTS = (
@@ -130,14 +130,15 @@ DEFECTS = (
     Defect(
         id="preemption-overlooks-sharing",
         description="For a job that asks for a GPU by its type, Slurm preempts the jobs that "
-        "share a GPU of another type, and the job goes on waiting.",
+        "share a GPU of another type, and the job goes on waiting. On several nodes, a job of "
+        "shares may preempt none of the jobs that hold the GPUs whole.",
         proof="preempt.html: the jobs that are preempted are those whose resources the job is "
         "given.",
         first="22.05",
         last="24.11",
         traits=None,
         workaround="Keeping shared and whole use on separate nodes avoids it.",
-        symptom=_waits_behind_shares,
+        symptom=_preempts_in_vain,
         example=Example(
             replace(
                 site(

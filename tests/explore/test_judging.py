@@ -253,3 +253,18 @@ def test_reserved_nodes_go_to_the_reservation_which_gets_no_others(node_of):
 
     assert [each.holds for each in queue.reserved(jobs, ["n1"])] == [(jobs[0],)]
     assert [each.holds for each in queue.reserved(jobs, ["n2"])] == [(jobs[1],)]
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({"gres": "shard:1", "partition": "urgent"}, "preemption-overlooks-sharing"),
+        ({"gres": "gpu:b:1", "partition": "urgent"}, "preemption-overlooks-sharing"),
+        ({"gres": "gpu:1", "partition": "urgent"}, "gpu-job-refused"),
+        ({"gres": "gpu:b:1"}, "gpu-job-refused"),
+    ],
+)
+def test_job_that_preempts_in_vain_is_known_only_where_shares_have_a_part(options, name):
+    node = Node(record("gpu:a:1,gpu:b:1,shard:2"), {"preempttype": "preempt/partition_prio"})
+
+    assert name_of(refusal(node, **options), Version(24, 11, 5)) == name
