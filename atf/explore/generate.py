@@ -47,7 +47,7 @@ _CONTESTED: dict[Verb, float] = {
     Verb.RESERVE: 2,
     Verb.MEND: 2,
 }
-_CONTESTED_SEQUENCES = 3
+_CONTESTED_SEQUENCES = 2
 _PREEMPT_MODES = ("CANCEL", "REQUEUE", "SUSPEND,GANG")
 _SHARES = {"mps": (100, 300, 200, 24, 50), "shard": (4, 8, 2, 3, 1)}
 _MOST_GPUS = 4
