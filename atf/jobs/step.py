@@ -12,12 +12,11 @@ from atf.jobs.task import Task
 from atf.rules.history import Hold
 from atf.rules.request import Request
 from atf.slurm import queries
-from atf.slurm.releases import supports
+from atf.slurm.releases import WAKING, supports
 
 # A waiting step is woken within a tenth of a second once there is room for it.
 _HOPELESS_AFTER = 10
 _LAUNCH_TIMEOUT = 60
-_WAKING = "waking a step on a host that is no node"
 
 
 class Step(Holder):
@@ -91,8 +90,8 @@ class Step(Holder):
             raise Wrong(f"{self} should start, but waits for job {job_id}; srun said {said}")
         if waited > _LAUNCH_TIMEOUT:
             nodes = ", ".join(hold.node.name for hold in self.job.holds)
-            if not supports(provider.inventory.version, _WAKING):
-                said += f". This Slurm lacks {_WAKING}: submit from a node"
+            if not supports(provider.inventory.version, WAKING):
+                said += f". This Slurm lacks {WAKING}: submit from a node"
             raise CouldNotCheck(
                 f"{self} did not begin on {nodes} in {waited:.0f} s; srun said {said}"
             )

@@ -75,7 +75,8 @@ def write(folder: Path, shape: Shape, programs: Programs, network: Network) -> N
         lines.append(_node_line(name, node, network.address, port))
     partitions = list(shape.partitions)
     host = socket.gethostname().partition(".")[0]
-    if not network.finds_host and host not in nodes:
+    can_call = network.hears_wildcard or releases.supports(programs.version, releases.WAKING)
+    if not (network.finds_host and can_call) and host not in nodes:
         # The controller calls a waiting srun by the name of its host, and looks among nodes first.
         lines.append(f"NodeName={host} NodeAddr={network.address} State=FUTURE")
         real = hostlist.compress(list(nodes))

@@ -18,6 +18,8 @@ class Network:
     address: str
     finds_host: bool
     """Whether the controller reaches this host although it is not a node."""
+    hears_wildcard: bool
+    """Whether srun can be called at the wildcard address, as 22.05 calls a host that is no node."""
     parameters: list[str]
     """Slurm's `CommunicationParameters`."""
     daemon_parameters: list[str]
@@ -47,10 +49,12 @@ def claim(nodes: int, claims: contextlib.ExitStack, *, database: bool = False) -
     if not has_network:
         # Slurm then resolves no IPv4 address at all, unless it asks for both families.
         parameters.append("EnableIPv6")
-    # 22.05 calls a host that is no node at the wildcard address. That of IPv6 leads nowhere.
-    finds_host = bool(address) and has_network
+    finds_host = bool(address) and has_network  # IPv6's wildcard address leads nowhere
+    hears_wildcard = address == "127.0.0.1" or "NoInAddrAny" not in parameters
     ports = controller, others, _claim_port(claims) if database else 0
-    return Network(address or "127.0.0.1", finds_host, parameters, for_daemons, *ports)
+    return Network(
+        address or "127.0.0.1", finds_host, hears_wildcard, parameters, for_daemons, *ports
+    )
 
 
 def is_listening(address: str, port: int) -> bool:

@@ -10,6 +10,8 @@ from typing import NamedTuple
 from atf.errors import BadInput
 from atf.slurm.version import Version
 
+WAKING = "waking a step on a host that is no node"
+
 
 class Release(NamedTuple):
     latest: Version
@@ -46,7 +48,7 @@ RELEASES = (
             "--tres-per-task",
             "Flags=explicit",
             "no_consume in node records",
-            "waking a step on a host that is no node",
+            WAKING,
         ),
     ),
     Release(
