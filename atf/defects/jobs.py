@@ -125,7 +125,11 @@ DEFECTS = (
         workaround="Jobs can give --ntasks and --gpus-per-task instead.",
         symptom=lambda case: (
             _needs_the_heavier_node(case)
-            and (case.asks("cpus-per-gpu") or case.asks("ntasks-per-gpu", "cpus-per-task"))
+            and (
+                case.asks("cpus-per-gpu")
+                or case.asks("ntasks-per-gpu", "cpus-per-task")
+                or case.asks("ntasks-per-gpu", "nodes=2")
+            )
         ),
         example=Example(
             _UNLIKE,
