@@ -262,6 +262,26 @@ def test_it(cluster, node, number):
 """
 
 
+INTERRUPTS_THE_WAKING = """
+import importlib, os
+
+def import_module(name, *rest, real=importlib.import_module, once=[KeyboardInterrupt]):
+    if name == "atf.report.plugin" and once and "PYTEST_XDIST_WORKER" not in os.environ:
+        raise once.pop()
+    return real(name, *rest)
+
+importlib.import_module = import_module
+"""
+
+
+def test_parallel_run_that_is_interrupted_while_the_plugin_wakes_has_a_verdict(tmp_path):
+    (tmp_path / "conftest.py").write_text(INTERRUPTS_THE_WAKING)
+
+    status, output = run(tmp_path, "def test_it(cluster): pass", "-n1")
+
+    assert (status, "it was interrupted" in output) == (2, True), output
+
+
 def test_sigterm_of_a_parallel_run_leaves_no_job(tmp_path):
     (tmp_path / "test_it.py").write_text(HOLDS_JOBS)
     with Sandbox() as site:

@@ -16,11 +16,7 @@ SETTINGS = {"SelectTypeParameters": "CR_Core_Memory", "DefMemPerCPU": "100"}
 PLAIN = Shape((NODE,), SETTINGS)
 LINES = ("Name=gpu File={dev}/gpu0 Cores=0-1", "Name=gpu File={dev}/gpu1 Cores=0-1")
 BOUND = Shape((replace(NODE, gres="gpu:2", sockets=2, gres_conf=LINES),), SETTINGS)
-ELSEWHERE = Shape(
-    (NODE, replace(NODE, gres="gpu:b:4")),
-    SETTINGS,
-    partitions=("PartitionName=main Nodes=n1 Default=YES", "PartitionName=other Nodes=n2"),
-)
+ELSEWHERE = Shape((NODE, replace(NODE, gres="gpu:b:4")), SETTINGS)
 LIMITED = Shape(
     (NODE,),
     {
@@ -32,7 +28,7 @@ LIMITED = Shape(
 )
 HOLD = "salloc --no-shell --immediate"
 RESERVE = "scontrol create reservation=fix nodes=ALL users=root duration=60"
-MOVE = "scontrol update job=1 partition=main; scontrol release 1"
+MOVE = "scontrol update partition=main nodes=n1; scontrol release 1"
 
 CASES = {
     "gpus": (PLAIN, f"{HOLD} --gres=gpu:2", "--gpus=1", "n1: has 0 free GPUs", "holds GPU 0,1"),
@@ -48,8 +44,8 @@ CASES = {
         "wrong socket",
         "job 1 of",
     ),
-    "type": (ELSEWHERE, "true", f"-H -p other --gres=gpu:b:1; {MOVE}", "has 0 b GPUs"),
-    "count": (ELSEWHERE, "true", f"-H -p other --gres=gpu:3; {MOVE}", "has 2 GPUs, and"),
+    "type": (ELSEWHERE, "true", f"-H --gres=gpu:b:1; {MOVE}", "has 0 b GPUs"),
+    "count": (ELSEWHERE, "true", f"-H --gres=gpu:3; {MOVE}", "has 2 GPUs, and"),
     "reservation": (PLAIN, f"{RESERVE} start=now", "--gres=gpu:1", "is in reservation fix until"),
     "maintenance": (PLAIN, f"{RESERVE} start=now+3600", "-t120 --gres=gpu:1", "reaches into fix"),
     "drained": (PLAIN, "scontrol update node=n1 state=drain reason=fan", "--gres=gpu:1", "(fan"),

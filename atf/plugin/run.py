@@ -45,8 +45,13 @@ class Run:
     def wake(self) -> None:
         if not self.is_awake:
             self.is_awake = True
-            for name in _PLUGINS:
-                self.config.pluginmanager.register(importlib.import_module(name), name)
+            self._load_plugins()
+
+    def _load_plugins(self) -> None:
+        manager = self.config.pluginmanager
+        for name in _PLUGINS:
+            if not manager.has_plugin(name):
+                manager.register(importlib.import_module(name), name)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_pycollect_makeitem(self, obj: object) -> None:
@@ -59,16 +64,19 @@ class Run:
             self.wake()
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if is_ours := any(name.startswith("atf_") for name in vars(report)):
-            self.wake()
+        is_ours = any(name.startswith("atf_") for name in vars(report))
         if is_ours or report.failed:
             self.reports.append(report)
+        if is_ours:
+            self.wake()
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         self.collection_errors += [report] * report.failed
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         self.interruption = str(excinfo.value)
+        if self.is_awake:  # it may have come in the middle of that
+            self._load_plugins()
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodeready(self, node: object) -> None:
