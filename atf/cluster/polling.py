@@ -39,7 +39,7 @@ class Backoff:
 
 
 class Patience:
-    """How long to wait for busy nodes: in full at first, and briefly after a wait was in vain.
+    """How long to wait for busy nodes: in full at first, and briefly after a time-out.
 
     Otherwise a run on a full cluster would wait the whole time anew for each of its tests.
     """
