@@ -11,8 +11,10 @@ from atf.cluster import limits
 from atf.cluster.polling import Backoff, ticks
 from atf.errors import CannotRun
 from atf.jobs import neighbours
+from atf.jobs.submit import MEGABYTES_PER_CPU
 from atf.slurm import hostlist, queries
 from atf.slurm.gres import SHARED, total
+from atf.slurm.releases import backfill_interval
 from atf.waits.pending import HOPELESS
 
 from .support import all_gpus
@@ -22,7 +24,6 @@ _LULL, _LONGEST = 1.5, 10
 _AT_ONCE = 8  # calls of sbatch
 # Last in the queue, and short enough for backfill to fit it in before anybody else's turn.
 _HUMBLE = {"nice": 2_000_000_000, "time": 2}
-_SMALL = 256  # megabytes a CPU, which is the most that a job of atf asks for by itself
 
 
 def free_gpus(node, record):
@@ -31,7 +32,7 @@ def free_gpus(node, record):
     memory = node.memory - record.number("AllocMem") if node.tracks_memory else node.memory
     # Where preemption is on, a job that asked for more than is free would evict somebody.
     needed = node.cpus // node.max_jobs
-    if cpus < needed or memory < needed * min(_SMALL, node.memory // node.cpus):
+    if cpus < needed or memory < needed * min(MEGABYTES_PER_CPU, node.memory // node.cpus):
         return 0
     shared = [item for item in record.gres_used if item.name in SHARED and item.count]
     named = {gpu for item in shared for gpu in item.indices}
@@ -197,9 +198,8 @@ class Rounds:
     @property
     def _backfill_seconds(self):
         """Behind other people's waiting jobs, only backfill starts ours."""
-        settings = self._provider.inventory.config.get("schedulerparameters", "")
-        interval = re.search(r"bf_interval=(\d+)", settings)
-        return min(self._provider.site.queue_wait, int(interval[1] if interval else 30) + 5)
+        interval = backfill_interval(self._provider.inventory.config)
+        return min(self._provider.site.queue_wait, interval + 5)
 
     def _withdraw(self, jobs):
         if jobs := list(jobs):

@@ -21,7 +21,7 @@ from atf.slurm.commands import CommandTimeout
 
 _OURS = ("job-name", "comment", "chdir", "output", "wrap", "array")
 _MEMORY_OPTIONS = ("mem", "mem-per-cpu", "mem-per-gpu")
-_MEGABYTES_PER_CPU = 256
+MEGABYTES_PER_CPU = 256
 # How long a busy controller may take over a request, after it has answered a later one.
 _LATE_SECONDS = 2
 _BOOKS = threading.Lock()  # several threads may submit batch jobs at once
@@ -102,7 +102,7 @@ def _memory(roster: Roster, request: Request) -> dict[str, str]:
     amounts = [node.memory // node.cpus for node in nodes if node.tracks_memory]
     if not amounts or request.with_defaults(roster.provider.site.job_options).has(*_MEMORY_OPTIONS):
         return {}
-    return {"mem-per-cpu": str(max(1, min(_MEGABYTES_PER_CPU, *amounts)))}
+    return {"mem-per-cpu": str(max(1, min(MEGABYTES_PER_CPU, *amounts)))}
 
 
 def _public(roster: Roster, job: Job) -> list[str]:

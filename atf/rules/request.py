@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from atf.cluster.node import Node
 from atf.errors import BadInput
 from atf.slurm.gres import SHARED, Gres, parse_gres
+from atf.slurm.options import as_words
 
 Option = str | int | bool | Node | Sequence[Node] | None
 
@@ -54,9 +55,7 @@ class Request:
 
     @property
     def argv(self) -> list[str]:
-        return [
-            f"--{name}={value}" if value else f"--{name}" for name, value in self.options.items()
-        ]
+        return as_words(self.options)
 
     def with_defaults(self, defaults: Mapping[str, str]) -> Request:
         missing = {name: value for name, value in defaults.items() if name not in self.options}

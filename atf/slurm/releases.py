@@ -161,8 +161,12 @@ def silent_wait(version: Version, config: Mapping[str, str]) -> float:
         "accountingstoragetype", ""
     ):
         return math.inf
+    return 2 * backfill_interval(config) + 3
+
+
+def backfill_interval(config: Mapping[str, str]) -> int:
     interval = re.search(r"bf_interval=(\d+)", config.get("schedulerparameters", ""))
-    return 2 * int(interval[1] if interval else 30) + 3
+    return int(interval[1] if interval else 30)
 
 
 def allocates_sockets(select_type_parameters: str) -> bool:
