@@ -5,6 +5,7 @@ import re
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from atf import CouldNotCheck, NotApplicable, Wrong
 from atf.cluster import limits
@@ -13,9 +14,9 @@ from atf.errors import CannotRun
 from atf.jobs import neighbours
 from atf.jobs.submit import MEGABYTES_PER_CPU
 from atf.slurm import hostlist, queries
-from atf.slurm.gres import SHARED, total
+from atf.slurm.gres import total
 from atf.slurm.releases import backfill_interval
-from atf.waits.pending import HOPELESS
+from atf.waits.pending import HOPELESS, idle_gpus
 
 from .support import all_gpus
 
@@ -34,11 +35,7 @@ def free_gpus(node, record):
     needed = node.cpus // node.max_jobs
     if cpus < needed or memory < needed * min(MEGABYTES_PER_CPU, node.memory // node.cpus):
         return 0
-    shared = [item for item in record.gres_used if item.name in SHARED and item.count]
-    named = {gpu for item in shared for gpu in item.indices}
-    named |= {gpu for item in shared for gpu, (used, _) in enumerate(item.shares) if used}
-    in_part = len(named) or total(shared, "shard") or len(shared)
-    return max(0, len(node.gpus) - total(record.gres_used, "gpu") - in_part)
+    return idle_gpus(replace(node, record=record))
 
 
 def is_hopeless(reason):

@@ -73,6 +73,11 @@ def default_memory(node: Node, cpus: int, gpus: int = 1) -> list[Default]:
     ]
 
 
+def plain_memory(node: Node, cpus: int) -> Default:
+    """Of a job of one GPU. Where there is no default, it takes all of the node's."""
+    return (*default_memory(node, cpus), Default(node.memory))[0]
+
+
 def plain_jobs_that_fit(node: Node) -> Default:
     """How many jobs of `--gres=gpu:1` an idle node takes, and what keeps it from one a GPU."""
     cpus = default_cpus(node)
@@ -80,6 +85,6 @@ def plain_jobs_that_fit(node: Node) -> Default:
     if most := amount(node, "MaxCPUsPerNode"):
         bounds.append(Default(most // cpus.amount, f"MaxCPUsPerNode={most}"))
     if node.tracks_memory:
-        memory = (*default_memory(node, cpus.amount), Default(node.memory))[0]
+        memory = plain_memory(node, cpus.amount)
         bounds.append(Default(node.memory // max(1, memory.amount), memory.setting))
     return min(bounds, key=lambda bound: bound.amount)

@@ -15,7 +15,7 @@ from typing import Any
 from atf.errors import BadInput
 from atf.slurm import hostlist
 from atf.slurm.gres import Gres, parse_gres
-from atf.slurm.options import as_words, parse_options
+from atf.slurm.options import GRES_COUNTS, as_words, parse_options
 
 FORMAT_VERSION = 1
 MAX_BYTES = 2**20
@@ -23,9 +23,6 @@ UNTYPED = "untyped"
 """Stands for the type of GPUs that have none."""
 
 _PLACEMENT = ("partition", "account", "qos", "reservation", "nodelist")
-_GPU_OPTIONS = {
-    "gres", "gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task", "tres-per-task",
-}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -66,7 +63,7 @@ class Policy:
         marks = {
             name: value
             for name, value in self.request.items()
-            if name not in _PLACEMENT and name not in _GPU_OPTIONS and value != "1"
+            if name not in (*_PLACEMENT, *GRES_COUNTS) and value != "1"
         }
         if marks:
             return all(name in options and _reaches(options[name], v) for name, v in marks.items())
@@ -112,7 +109,7 @@ def _reaches(value: str, least: str) -> bool:
 def _gpus_asked(options: Mapping[str, str]) -> Counter[tuple[str, bool]]:
     """The counts by the GRES's name, and by whether a type is named."""
     asked: Counter[tuple[str, bool]] = Counter()
-    for name in _GPU_OPTIONS & options.keys():
+    for name in options.keys() & GRES_COUNTS:
         prefix = "gpu:" * name.startswith("gpus")
         with contextlib.suppress(BadInput):  # nonsense is for Slurm to refuse
             for item in parse_gres(",".join(prefix + each for each in options[name].split(","))):

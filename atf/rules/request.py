@@ -9,14 +9,10 @@ from dataclasses import dataclass
 from atf.cluster.node import Node
 from atf.errors import BadInput
 from atf.slurm.gres import SHARED, Gres, parse_gres
-from atf.slurm.options import as_words
+from atf.slurm.options import GRES_COUNTS, as_words
 
 Option = str | int | bool | Node | Sequence[Node] | None
 
-_GRES_OPTIONS = (
-    "gres", "gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task", "ntasks-per-gpu",
-    "tres-per-task",
-)  # fmt: skip
 _BINDING_OPTIONS = ("gpu-bind", "tres-bind", "gpus-per-task", "ntasks-per-gpu", "tres-per-task")
 
 
@@ -78,7 +74,7 @@ class Request:
     @property
     def names_gres(self) -> bool:
         """Whether it says anything about GPUs or shares. A step that does not, inherits."""
-        return self.has(*_GRES_OPTIONS)
+        return self.has(*GRES_COUNTS, "ntasks-per-gpu")
 
     @property
     def binds_gpus(self) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from atf.errors import BadInput
 
+GRES_COUNTS = ("gres", "gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task", "tres-per-task")
 _LONG_OF = {
     "A": "account", "c": "cpus-per-task", "C": "constraint", "G": "gpus", "J": "job-name",
     "L": "licenses", "m": "distribution", "M": "clusters", "n": "ntasks", "N": "nodes",

@@ -40,13 +40,14 @@ class Demand:
     def nodes_of(job: JobRecord, nodes: Sequence[Node]) -> int:
         """The fewest that can hold it."""
         in_all = total(parse_gres(job.fields.get("TresPerJob", "")), "gpu")
-        spread = -(-in_all // max(1, *(len(node.gpus) for node in nodes)))
+        spread = -(-in_all // max([1, *(len(node.gpus) for node in nodes)]))
         most = job.fields.get("NumNodes", "").partition("-")[2]
         return max(_least(job, "NumNodes"), min(spread, int(most) if most.isdecimal() else spread))
 
     @classmethod
-    def of(cls, job: JobRecord, node: Node, nodes: Sequence[Node]) -> Demand:
-        count, fields = cls.nodes_of(job, nodes), job.fields
+    def of(cls, job: JobRecord, node: Node, count: int) -> Demand:
+        """`count` is the number of the job's nodes."""
+        fields = job.fields
         tasks = -(-_least(job, "NumTasks") // count)
         asked: Counter[tuple[str, str | None]] = Counter()
         scales = {"Node": (1, 1), "Socket": (1, 1), "Task": (tasks, 1), "Job": (1, count)}

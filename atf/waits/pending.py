@@ -74,22 +74,25 @@ def explain(
             who = f"account {job.fields.get('Account')}, QOS {job.fields.get('QOS')}"
             return [Cause(kind, f"{text} ({job.reason}{f'; {who}' * (kind is Kind.LIMIT)})")]
     nodes = sorted(Demand.among(job, nodes), key=lambda node: -idle_gpus(node))
-    held = [(other, other.allocations) for other in running]
+    count = Demand.nodes_of(job, nodes)
+    held: dict[str, list[tuple[JobRecord, Allocation]]] = {}
+    for other in running:
+        for name, allocation in other.allocations.items():
+            held.setdefault(name, []).append((other, allocation))
     alike: dict[tuple[Kind, str], Cause] = {}
     able = []
     for node in nodes:
-        here = {other.label: (other, of[node.name]) for other, of in held if node.name in of}
-        demand = Demand.of(job, node, nodes)
-        if not (found := _obstacle(job, demand, node, reservations, [a for _, a in here.values()])):
+        here, demand = held.get(node.name, []), Demand.of(job, node, count)
+        if not (found := _obstacle(job, demand, node, reservations, [has for _, has in here])):
             able.append(node.name)
             continue
         kept_by = reservation_of(node.name, reservations) if found[0] is Kind.RESERVED else None
         cause = alike.setdefault(found, Cause(*found, reservation=kept_by))
-        holders = [_holding(node, *each) for each in here.values() if found[0] is Kind.BUSY]
+        holders = [_holding(node, *each) for each in here if found[0] is Kind.BUSY]
         alike[found] = replace(
             cause, nodes=(*cause.nodes, node.name), holders=(*cause.holders, *holders)
         )
-    if nodes and len(able) >= Demand.nodes_of(job, nodes):
+    if len(able) >= count:
         return [_despite_room(job, tuple(able), reservations)]
     short = [Cause(Kind.BUSY, "has room, but the job needs more nodes", tuple(able))] * bool(able)
     return [*alike.values(), *short] or [Cause(Kind.UNFIT, "its partition has no such node")]
@@ -98,8 +101,10 @@ def explain(
 def idle_gpus(node: Node, here: Sequence[Allocation] = ()) -> int:
     used = node.record.gres_used
     shared = {gpu for gpu, count in _shares_used(node, here).items() if count}
-    shared = shared or set(range(any(total(used, kind) for kind in SHARED)))
-    return max(0, len(node.gpus) - max(total(used, "gpu"), len(_whole(node, here) | shared)))
+    shared |= {gpu for item in used if item.name in SHARED and item.count for gpu in item.indices}
+    # Where a record does not tell which GPUs are shared, each shard may be on another.
+    in_part = len(shared) or total(used, "shard") or bool(total(used, "mps"))
+    return max(0, len(node.gpus) - max(total(used, "gpu"), len(_whole(node, here))) - in_part)
 
 
 def stranded(node: Node) -> str | None:
@@ -107,7 +112,7 @@ def stranded(node: Node) -> str | None:
     if node.record.trouble or node.is_given_whole or not idle_gpus(node):
         return None
     cpus = limits.default_cpus(node).amount
-    memory = (*limits.default_memory(node, cpus), limits.Default(node.memory))[0].amount
+    memory = limits.plain_memory(node, cpus).amount
     return _lack_beside_gpus(Demand({}, None, 0, cpus, memory), node)
 
 
