@@ -11,9 +11,9 @@ BOUND = ("Name=gpu File={dev}/gpu0 Cores=0-3", "Name=gpu File={dev}/gpu1 Cores=4
 BY_CORE = {"SelectTypeParameters": "CR_Core"}
 
 
-def restricted(gres, *lines):
+def restricted(gres, *lines, **more):
     """Of each socket's four cores, two are for its GPU alone."""
-    settings = {"RestrictedCoresPerGPU": "2"}
+    settings = {"RestrictedCoresPerGPU": "2", **more}
     node = NodeShape(1, gres, cpus=8, sockets=2, gres_conf=(*BOUND, *lines), settings=settings)
     return needs(
         shape=Shape((node,), BY_CORE),
@@ -51,6 +51,13 @@ def test_gpu_job_gets_the_restricted_cores_of_its_own_gpus(cluster, node, gpus, 
         assert is_refused(cluster.salloc(gres="gpu:1", cpus=most + 1, node=node), NO_SUCH_NODE)
 
 
+@restricted("gpu:2", CpuSpecList="0,3,4,7")
+def test_cores_of_the_system_are_not_kept_for_gpus(node, known_defect):
+    """No job can have a specialised core, so a GPU's restricted cores are others."""
+    known_defect("system-cores-kept-for-gpus", shows=kept_cores(node) == {0, 1, 4, 5})
+    assert kept_cores(node) == {1, 2, 5, 6}
+
+
 @restricted("gpu:2")
 def test_exclusive_job_has_the_restricted_cores_too(cluster, node):
     """An exclusive job has every GPU, and so every core."""
@@ -71,11 +78,11 @@ def test_array_without_gpus_runs_on_the_free_cores_only(cluster, node):
 @restricted("gpu:2,shard:8", "Name=shard Count=8")
 @needs(shard=True, features=("restricted cores for shares",))
 def test_shard_jobs_can_use_restricted_cores(cluster, node):
-    """With all other cores taken, several jobs of shards still start on those of their GPU."""
+    """With all other cores taken, a job of shards still starts on each that is kept."""
     cluster.salloc(cpus=4, node=node).started()
-    jobs = [cluster.salloc(gres="shard:1", node=node).started() for _ in "ab"]
+    jobs = [cluster.salloc(gres="shard:1", node=node).started() for _ in range(4)]
 
-    assert {cpu for job in jobs for cpu in job.allocation.cpus} <= kept_cores(node)
+    assert {cpu for job in jobs for cpu in job.allocation.cpus} == kept_cores(node)
 
 
 two_sockets = needs(

@@ -10,6 +10,7 @@ from .support import (
     TWO_SOCKETS,
     all_gpus,
     asking,
+    case,
     devices_by_node,
     gpus_by_socket,
     granted_by_node,
@@ -175,6 +176,34 @@ def test_gpus_per_task_on_a_step(allocate, node, typed, known_defect):
         known_defect("typed-gpus-per-task-hides-devices", shows=devices == [(), ()])
         known_defect("typed-gpus-per-task-unbound", shows=devices == [job.allocation.gpus] * 2)
     assert devices == [(gpu,) for gpu in job.allocation.gpus]
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [
+        pytest.param({"gpus_per_task": 2}, id="gpus-per-task"),
+        case({"tres_per_task": "gres/gpu:2"}, id="tres-per-task", features=("--tres-bind",)),
+    ],
+)
+@needs(gpus=4, cpus=2)
+def test_gpus_per_task_of_a_step_overrides_its_jobs(cluster, node, asked, known_defect):
+    """In a job of two GPUs for each task, a step of one for each binds each task to its own."""
+    job = cluster.sbatch(node=node, ntasks=2, **asked)
+    devices = sorted(task.devices for task in job.step(gpus_per_task=1, ntasks=2).tasks)
+
+    known_defect("step-keeps-binding-of-job", shows=sorted(map(len, devices)) == [1, 2])
+    assert [len(each) for each in devices] == [1, 1]
+    assert devices[0] != devices[1]
+
+
+@needs(nodes=3)
+def test_step_can_ask_for_fewer_gpus_than_its_job_has_nodes(cluster, nodes, known_defect):
+    """A step of --gpus=1 need not say how many of its job's nodes it wants, and has one GPU."""
+    job = cluster.salloc(nodes=nodes, gres="gpu:2")
+    result = job.task.run(["srun", "--gpus=1", "sh", "-c", 'echo "$SLURM_GPUS_ON_NODE"'])
+
+    known_defect("step-of-few-gpus-refused", shows=NO_STEP in result.stderr)
+    assert result.stdout.split() == ["1"], result.stderr
 
 
 @needs(cores=4)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from atf import Refused, needs
+from atf import NodeShape, Refused, Shape, needs
 from atf.slurm import queries
 
 from .support import INVALID_GRES, NO_STEP, NO_SUCH_NODE, OVERLAP, sandbox_of
@@ -138,3 +138,15 @@ def test_other_gres_is_shown_as_used_and_comes_back(cluster, node, gres):
     for job in jobs:
         job.release()
     assert used() == 0
+
+
+@needs(
+    shape=Shape((NodeShape(1, "gpu:2"), NodeShape(1, "disk:2", gres_conf=["Name=disk Count=2"]))),
+    sandbox="nodes with different kinds of GRES",
+)
+def test_node_shows_the_use_of_its_own_gres_only(cluster, known_defect):
+    """GresUsed names no GRES that only other nodes have."""
+    used = queries.nodes(cluster.slurm)["n1"].fields["GresUsed"]
+
+    known_defect("node-lists-foreign-gres", shows=used == "gpu:0,disk:0")
+    assert used == "gpu:0"

@@ -5,9 +5,11 @@ import pytest
 from atf import NodeShape, Shape, needs
 from atf.rules import counts
 from atf.slurm import queries
+from atf.slurm.records import JobRecord
 
-from .support import case, sandbox_of, scontrol, soon
+from .support import NO_SUCH_NODE, case, sandbox_of, scontrol, sockets_of, soon
 
+BOUND = ("Name=gpu File={dev}/gpu0 Cores=0-2", "Name=gpu File={dev}/gpu1 Cores=3-5")
 ACTS = {
     "restart": lambda control: control.restart_controller(),
     "takeover": lambda control: control.restart_controller("-R"),
@@ -18,11 +20,10 @@ ACTS = {
 
 def mixed_site(kind):
     """A node for each way in which the controller keeps count of devices."""
-    bound = ("Name=gpu File={dev}/gpu0 Cores=0-2", "Name=gpu File={dev}/gpu1 Cores=3-5")
     nodes = (
         NodeShape(1, "gpu:2"),
         NodeShape(1, "gpu:a:1,gpu:b:1"),
-        NodeShape(1, f"gpu:2,{kind}:8", sockets=2, gres_conf=(*bound, f"Name={kind} Count=8")),
+        NodeShape(1, f"gpu:2,{kind}:8", sockets=2, gres_conf=(*BOUND, f"Name={kind} Count=8")),
         NodeShape(1, f"gpu:a:2,{kind}:8"),
     )
     return Shape(nodes)
@@ -64,6 +65,46 @@ def test_jobs_keep_their_devices_and_others_wait_for_them(cluster, act):
         job.release()
     assert [heir.devices for heir in heirs] == [job.devices for job in jobs]
     assert [other.state for other in others] == ["RUNNING"] * len(others)
+
+
+@needs(shape=sandbox_of("gpu:a:1,gpu:b:1"), sandbox="it restarts the controller")
+def test_step_that_outlives_a_restart_gives_its_gpus_back(cluster, node, known_defect):
+    """The controller still knows a step's GPUs by their type, and frees them for the next step."""
+    job = cluster.salloc(gres="gpu:a:1,gpu:b:1", node=node)
+    first = job.step(gres="gpu:b:1").started()
+    perform(cluster, ACTS["restart"])
+    first.release()
+
+    second = job.step(gres="gpu:b:1")
+    waits = second.is_waiting()
+    known_defect("restart-strands-typed-step", shows=waits)
+    assert not waits
+
+
+@needs(
+    shape=Shape(
+        (NodeShape(1, "gpu:2", sockets=2, gres_conf=BOUND, settings={"State": "IDLE"}),),
+        {"SelectTypeParameters": "CR_Core"},
+    ),
+    sandbox="it restarts the controller",
+)
+def test_job_that_comes_right_after_a_restart_gets_its_gpu(cluster, node, known_defect):
+    """A node of State=IDLE takes jobs before it has reported. They get their GPU and its cores."""
+    cluster.provider.control.restart_controller()
+    options = ["--gres=gpu:1", "--ntasks=3", "--gres-flags=enforce-binding"]
+    cluster.history.note(argv := ["salloc", *options, "scontrol", "-d", "show", "job"])
+    shown = cluster.slurm.run(argv)
+    cluster.provider.control.wait_until_registered()
+    assert shown.ok, shown.stderr
+    given = JobRecord.parse_all(shown.stdout)[-1].allocations[node.name]
+    gpus, sockets = given.gpus, sockets_of(given, node)
+
+    # Only if it shows: on a slow machine the node may have been first.
+    if not gpus:
+        known_defect("early-job-gets-no-gpu", shows=True)
+    if sockets == [0, 1]:
+        known_defect("early-job-ignores-cores", shows=True)
+    assert [*gpus] == sockets
 
 
 @pytest.mark.parametrize(
@@ -116,11 +157,40 @@ def test_node_that_comes_back_from_being_invalid_has_all_its_devices(cluster, kn
 HALF_A_SOCKET = NodeShape(1, "gpu:2", gres_conf=["Name=gpu File={dev}/gpu[0-1] Cores=0-1"])
 
 
-@needs(
-    shape=Shape((NodeShape(1, "gpu:2"), HALF_A_SOCKET)),
-    features=("the rule that Cores= is whole sockets",),
-    sandbox="a faulty node that is restarted",
+def beside_a_sound_node(faulty):
+    return needs(
+        shape=Shape((NodeShape(1, "gpu:2"), faulty)),
+        features=("the rule that Cores= is whole sockets",),
+        sandbox="a node whose Cores= is wrong",
+    )
+
+
+@beside_a_sound_node(HALF_A_SOCKET)
+def test_controller_outlives_a_job_that_is_tried_on_an_invalid_node(cluster):
+    """A job that fits no sound node is tried on the others too, and is refused."""
+    cluster.history.note(argv := ["sbatch", "--gpus=5", "--wrap=true"])
+
+    assert NO_SUCH_NODE in cluster.slurm.run(argv).stderr
+
+
+@beside_a_sound_node(
+    NodeShape(
+        1,
+        "gpu:2",
+        sockets=2,
+        gres_conf=["Name=gpu File={dev}/gpu0 Cores=0-1", BOUND[1]],
+        settings={"RestrictedCoresPerGPU": "1"},
+    )
 )
+def test_restricted_cores_do_not_make_a_faulty_node_valid(cluster, known_defect):
+    """A node whose Cores= is wrong takes no jobs, whatever else is set for it."""
+    states = cluster.nodes["n2"].record.states
+
+    known_defect("restricted-cores-hide-invalid-node", shows=states == {"IDLE"})
+    assert "INVALID_REG" in states
+
+
+@beside_a_sound_node(HALF_A_SOCKET)
 def test_invalid_node_stays_invalid_until_it_is_mended(cluster, known_defect):
     """A node whose Cores= is wrong does not look sound just because slurmd starts again."""
     cluster.provider.control.restart_node("n2")

@@ -80,6 +80,7 @@ def test_waiting_job_counts_what_goes_with_its_gpus(cluster, options, tres, due,
 @pytest.mark.parametrize(
     "option",
     [
+        "gpu-bind=nearest",
         "gpu-bind=map_gpu:a",
         "gpu-bind=mask_gpu:0xg",
         "gpu-bind=mask_gpu:1*x",
@@ -87,10 +88,15 @@ def test_waiting_job_counts_what_goes_with_its_gpus(cluster, options, tres, due,
         "gpu-freq=12x",
     ],
 )
-def test_malformed_value_is_refused(cluster, option):
+def test_malformed_value_is_refused(cluster, option, known_defect):
     """A binding, frequency or count that cannot be read is refused at submission."""
-    with pytest.raises(Refused, match=r"[Ii]nvalid"):
+
+    def submit():
         held(cluster, f"gpus=1 ntasks=1 {option}")
+        known_defect("unknown-binding-accepted", shows=option == "gpu-bind=nearest")
+
+    with pytest.raises(Refused, match=r"[Ii]nvalid"):
+        submit()
 
 
 @TRES_OPTIONS
@@ -126,6 +132,16 @@ def test_option_of_a_step_overrides_its_rival_in_the_environment(cluster, node):
     job = cluster.salloc(gres="gpu:2", cpus_per_gpu=node.threads, node=node)
 
     assert job.step(cpus=1, ntasks=1).devices == job.allocation.gpus
+
+
+@needs(sandbox="requests that no submit filter changes")
+def test_cpus_per_task_overrides_cpus_per_gpu_in_the_environment(cluster, known_defect):
+    """Of two options that exclude each other, the one on the command line counts."""
+    cluster.history.note(argv := ["srun", "--gpus=1", "--cpus-per-task=1", "true"])
+    result = cluster.slurm.run(argv, environment={"SLURM_CPUS_PER_GPU": "2"})
+
+    known_defect("cpus-per-gpu-variable-clashes", shows="mutually exclusive" in result.stderr)
+    assert result.ok, result.stderr
 
 
 @pytest.mark.parametrize("name", ["A100", "1g.10gb", "rtx-6000", "progres"])

@@ -14,7 +14,12 @@ from .support import is_refused, scontrol
 BOUND = ("Name=gpu File={dev}/gpu0 Cores=0-5", "Name=gpu File={dev}/gpu1 Cores=0-5")
 # Only what is accounted can be reserved.
 SITE = Shape(
-    (NodeShape(1, "gpu:2"), NodeShape(1, "gpu:2", gres_conf=BOUND), NodeShape(1, "gpu:a:2")),
+    (
+        NodeShape(1, "gpu:2"),
+        NodeShape(1, "gpu:2", gres_conf=BOUND),
+        NodeShape(1, "gpu:a:2"),
+        NodeShape(1, "gpu:2", gres_conf=["Name=gpu File={dev}/gpu[0-1] Cores=0-5"]),
+    ),
     {"AccountingStorageType": SLURMDBD, "AccountingStorageTRES": "gres/gpu,gres/gpu:a"},
 )
 
@@ -46,6 +51,7 @@ def reserve(cluster):
     [
         pytest.param("n1", "gres/gpu=1", id="plain"),
         pytest.param("n2", "gres/gpu=1", id="cores"),
+        pytest.param("n4", "gres/gpu=1", id="cores-on-one-line"),
         pytest.param("n3", "gres/gpu=1", id="typed"),
         pytest.param("n3", "gres/gpu:a=1", id="by-type"),
     ],
@@ -59,7 +65,7 @@ def test_reserved_gpu_goes_to_the_reservation_alone(cluster, reserve, name, tres
 
     if "gpu:a" in tres:
         known_defect("typed-gpu-reservation-ignored", shows=len(outsiders) == 2)
-    elif name == "n3":
+    elif name in ("n3", "n4"):
         known_defect("gpu-reservation-blocks-others", shows=not outsiders)
     assert len(outsiders) == 1
     assert granted(cluster, reservation="mine"), "the reservation's own job does not start"
@@ -71,6 +77,22 @@ def test_reservation_keeps_its_gpu_through_a_restart(cluster, reserve):
     cluster.provider.control.restart_all()
 
     assert granted(cluster, reservation="mine")
+
+
+def test_reservation_keeps_its_gpu_when_a_node_is_added(cluster, reserve, known_defect):
+    """A new node renumbers the others. The same GPU stays reserved."""
+    reserve("n2")
+    conf = cluster.provider.path / "slurm.conf"
+    before = conf.read_text()
+    conf.write_text(before.replace("NodeName=n1", "NodeName=added State=FUTURE\nNodeName=n1", 1))
+    cluster.provider.control.restart_all()
+
+    both = cluster.slurm.run(["salloc", "--immediate", "--nodelist=n2", "--gres=gpu:2", "true"])
+    conf.write_text(before)
+    cluster.provider.control.restart_all()
+
+    known_defect("added-node-moves-gpu-reservation", shows=both.ok)
+    assert "busy" in both.stderr
 
 
 def test_gpus_that_jobs_are_using_cannot_be_reserved_for_now(cluster, reserve, known_defect):

@@ -14,6 +14,7 @@ from atf.defects import (
     controller,
     jobs,
     links,
+    restarts,
     shares,
     sharing,
     steps,
@@ -50,7 +51,8 @@ SUBJECTS = {
     "Variables": variables.DEFECTS,
     "Binding": binding.DEFECTS,
     "Links": links.DEFECTS,
-    "The queue, records and restarts": controller.DEFECTS,
+    "The queue, records and reservations": controller.DEFECTS,
+    "Restarts and faulty nodes": restarts.DEFECTS,
 }
 DEFECTS = {defect.id: defect for subject in SUBJECTS.values() for defect in subject}
 _BY_ID = {**DEFECTS, **{defect.id: defect for defect in withdrawn.DEFECTS}}

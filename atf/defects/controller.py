@@ -1,12 +1,12 @@
-"""Defects in what the controller plans, records and remembers."""
+"""Defects in what the controller plans, records and reserves."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
 from atf.defects.case import Case
-from atf.defects.record import Defect, Example, Harm, Trait, site
-from atf.rules.violation import About, Rule
+from atf.defects.record import Defect, Example, Trait, site
+from atf.rules.violation import Rule
 
 _REQUESTED = 'scontrol show job | grep -E -m1 "^ *(Req)?TRES=" | grep -o'
 
@@ -164,33 +164,6 @@ DEFECTS = (
         ),
     ),
     Defect(
-        id="takeover-invalidates-node",
-        description="When a backup controller takes over, a node whose GPUs or shares have a type "
-        "that slurm.conf does not name becomes invalid.",
-        proof="The changelog of 25.05.0 has the fix.",
-        first="23.11",
-        last="24.11",
-        fixed_in="25.05.0",
-        traits=(Trait.TYPED, Trait.SHARED),
-        workaround="Naming the type in slurm.conf too, for shares as well, avoids it.",
-        symptom=lambda case: (
-            case.breaks(Rule.NOT_KEPT, About.NODES) and "but not configured" in case.violation.text
-        ),
-        example="test_node_stays_in_service_through_a_takeover",
-    ),
-    Defect(
-        id="invalid-node-looks-mended",
-        description="A node whose Cores= is wrong is no longer invalid once slurmd restarts, only "
-        "drained.",
-        proof="The changelog of 25.11.0 has the fix.",
-        first="24.11",
-        last="25.05",
-        fixed_in="25.11.0",
-        traits=None,
-        workaround="Run atf doctor before you resume such a node.",
-        example="test_invalid_node_stays_invalid_until_it_is_mended",
-    ),
-    Defect(
         id="typed-gpu-reservation-ignored",
         description="A reservation of GPUs by their type keeps no job from them.",
         proof="The changelog of 25.05.0 has the fix.",
@@ -203,26 +176,15 @@ DEFECTS = (
     ),
     Defect(
         id="gpu-reservation-blocks-others",
-        description="A reservation of one typed GPU keeps other jobs from the node's other GPUs.",
-        proof="The changelog of 25.05.3 has the fix.",
+        description="A reservation of one GPU keeps other jobs from the others of its line in "
+        "gres.conf, if that has Type= or Cores=.",
+        proof="The changelogs of 25.05.0 and 25.05.3 have the fixes.",
         first="23.11",
         last="24.11",
         fixed_in="25.05.3",
         traits=None,
         workaround="Reserving whole nodes avoids it.",
         example="test_reserved_gpu_goes_to_the_reservation_alone",
-    ),
-    Defect(
-        id="new-gpu-type-ignored",
-        description="After both files have given a node's GPUs another type, a restart keeps the "
-        "old one.",
-        proof="The changelog of 23.11.0 has the fix.",
-        first="23.02",
-        last="23.02",
-        fixed_in="23.11.0",
-        traits=None,
-        workaround="Jobs can ask for the GPUs without a type.",
-        example="test_new_type_takes_effect_with_a_restart",
     ),
     Defect(
         id="reservation-takes-busy-gpus",
@@ -236,16 +198,49 @@ DEFECTS = (
         example="test_gpus_that_jobs_are_using_cannot_be_reserved_for_now",
     ),
     Defect(
-        id="mended-node-keeps-wrong-shares",
-        description="A node that first registered with a GPU too few keeps all of its shares on "
-        "the others once it is mended, so that those are given out beyond their count.",
+        id="capital-gres-not-counted",
+        description="A GRES with a capital in its name is left out of its node's TRES, so that the "
+        "database takes the cluster to have none.",
         proof="The changelog of 25.05.0 has the fix.",
-        first="22.05",
-        last="24.11",
+        first="21.08",
         fixed_in="25.05.0",
         traits=None,
-        harm=Harm.GIVEN_TWICE,
-        workaround="Look at such a node's shares with scontrol -d show node before it takes jobs.",
-        example="test_node_that_comes_back_from_being_invalid_has_all_its_devices",
+        workaround="Names in lower case avoid it.",
+        example="test_gres_with_a_capital_is_among_its_nodes_tres",
+    ),
+    Defect(
+        id="waiting-job-blames-limit",
+        description="A job of --gpus that waits for room blames a limit that it is within.",
+        proof="The changelog of 24.05.0 has the fix.",
+        first="21.08",
+        fixed_in="24.05.0",
+        traits=None,
+        workaround="It starts all the same, once there is room.",
+        example="test_job_within_its_limit_that_waits_for_room_says_so",
+    ),
+    Defect(
+        id="unknown-binding-accepted",
+        description="A misspelt --gpu-bind is accepted.",
+        proof="The changelog of 23.02.0 has the fix.",
+        first="21.08",
+        fixed_in="23.02.0",
+        traits=None,
+        workaround="Check the spelling against srun(1).",
+        example=Example(
+            site("gpu:2"),
+            "sbatch -Q -H --gpus=1 --gpu-bind=nearest --wrap true && echo taken || echo refused",
+            right="refused",
+            wrong="taken",
+        ),
+    ),
+    Defect(
+        id="node-lists-foreign-gres",
+        description="A node's GresUsed also lists GRES that only other nodes have.",
+        proof="The changelog of 24.05.0 has the fix.",
+        first="21.08",
+        fixed_in="24.05.0",
+        traits=None,
+        workaround="Its Gres tells what it has.",
+        example="test_node_shows_the_use_of_its_own_gres_only",
     ),
 )

@@ -75,7 +75,8 @@ DEFECTS = (
     ),
     Defect(
         id="gpus-per-task-takes-first-type",
-        description="Of several types in --gpus-per-task, a job gets only the first.",
+        description="Of several types in --gpus-per-task, a job gets only the first. With "
+        "--tres-per-task it gets all, and each task is bound to too few.",
         proof="srun(1): --gpus-per-task takes a list. The changelog of 25.05.0 has the fix.",
         first="23.11",
         last="24.11",

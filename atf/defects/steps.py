@@ -207,4 +207,37 @@ DEFECTS = (
             wrong="4",
         ),
     ),
+    Defect(
+        id="step-keeps-binding-of-job",
+        description="In a job of --gpus-per-task, a step that asks for fewer is still bound by the "
+        "job's count, so that its tasks share GPUs.",
+        proof="srun(1): --gpus-per-task implies a binding of that many GPUs to each task.",
+        first="21.08",
+        traits=(Trait.SEVERAL_GPUS,),
+        workaround="The step can add --gpu-bind=per_task:N.",
+        example=Example(
+            site("gpu:4"),
+            """
+            salloc -Q -n2 --gpus-per-task=2 srun -n2 --gpus-per-task=1 \\
+              printenv CUDA_VISIBLE_DEVICES | sort | paste -s -d + -
+            """,
+            right="0+1",
+            wrong="0+0,1",
+        ),
+    ),
+    Defect(
+        id="step-of-few-gpus-refused",
+        description="A step whose --gpus are fewer than its job has nodes is refused.",
+        proof="The changelog of 24.11.0 has the fix.",
+        first="21.08",
+        fixed_in="24.11.0",
+        traits=(Trait.GPUS,),
+        workaround="The step can say how many nodes it wants.",
+        example=Example(
+            site("gpu:2", nodes=3),
+            "salloc -Q -N3 --gres=gpu:2 srun --gpus=1 echo runs || echo refused",
+            right="runs",
+            wrong="refused",
+        ),
+    ),
 )

@@ -20,6 +20,7 @@ SHIPPED = {
     ),
     "bound": (
         "gpus-per-node=3 nodes=2 cpus-per-gpu=1",
+        "gres=gpu:2 nodes=1 ntasks-per-node=1 cpus-per-gpu=2",
         f"gpus-per-task=3 ntasks=1 {_ENFORCED}",
         f"gpus-per-task=4 ntasks=1 cpus-per-task=8 {_ENFORCED}",
         f"gpus=4 nodes=1 cpus-per-gpu=1 {_ENFORCED}",
@@ -28,6 +29,7 @@ SHIPPED = {
     ),
     "types": (
         "gpus=a:2,b:1",
+        "tres-per-task=gres/gpu:a:1,gres/gpu:b:1 ntasks=2 nodes=1",
         "gpus=a:2,b:2 nodes=2 >",
         "gpus=a:2 ntasks=2 > gpus=a:1 ntasks=1 cpus-per-gpu=1",
     ),
