@@ -73,7 +73,7 @@ def _line(line: GresLine, node: Topology, version: Version, *, sure: bool) -> It
         cause += 'The node becomes invalid: "doesn\'t match socket boundaries".'
         yield kind.stopper(line.place, cause, fix, sure=sure)
     else:
-        cause += f"That works now; Slurm {series(since(rule))} makes the node invalid."
+        cause += f"This Slurm takes that; {series(since(rule))} makes the node invalid."
         yield kind.warning(line.place, cause, fix)
 
 

@@ -43,19 +43,20 @@ def check(site: SiteConf, version: Version) -> Iterator[Finding]:
         for group in site.gpu_groups:
             if names := tuple(name for name in group.names if name in members):
                 where = functools.partial(_place, group.node, partition, site.slurm)
-                for finding in of_node(Node(_record(group), settings), where):
+                node = Node(_record(group), settings)
+                for finding in (*of_node(node, where), *_bound_cores(node, group)):
                     yield dataclasses.replace(finding, nodes=names)
 
 
 def of_node(node: Node, where: Where = lambda key: None) -> Iterator[Finding]:
     """`node` has the settings of one of its partitions."""
-    is_whole = node.is_given_whole or node.has_setting("SelectType", "select/linear")
+    is_whole = _is_whole(node)
     gpus = 1 if is_whole else total(node.record.gres, "gpu")
     cpus = limits.default_cpus(node)
     if each := limits.amount(node, "DefCpuPerGPU"):
         need = limits.Default(max(each, cpus.amount), f"DefCpuPerGPU={each}")
         yield from _fit(need, node.cpus, "CPUs", gpus, where)
-    if node.cores < gpus and "force" not in node.config.get("oversubscribe", "").lower():
+    if node.cores < gpus and not _shares_cores(node):
         yield FEW_CPUS.warning(
             where("NodeName"),
             f"The node has {gpus} GPUs but only {node.cores} of the cores that jobs need, so "
@@ -72,6 +73,50 @@ def of_node(node: Node, where: Where = lambda key: None) -> Iterator[Finding]:
     elif not limits.default_memory(node, 1):
         is_shared = gpus > 1 or (bool(node.sharing) and not is_whole)
         yield from _no_default(node, where, is_shared=is_shared)
+    if node.sharing and node.tracks_memory and node.memory > 1 and not is_whole:
+        yield from _no_default_for_shares(node, where)
+
+
+def _is_whole(node: Node) -> bool:
+    return node.is_given_whole or node.has_setting("SelectType", "select/linear")
+
+
+def _shares_cores(node: Node) -> bool:
+    return "force" in node.config.get("oversubscribe", "").lower()
+
+
+def _bound_cores(node: Node, group: NodeGroup) -> Iterator[Finding]:
+    """select/cons_res keeps a GPU's jobs to its `Cores=`, where cons_tres only prefers them."""
+    is_bound = node.has_setting("SelectType", "select/cons_res")
+    if not is_bound or _is_whole(node) or _shares_cores(node):
+        return
+    count = group.node.topology.cores
+    # Slurm passes over a Cores= that goes past the last core.
+    lines = [it for it in group.used("gpu") if it.core_ids and it.core_ids[-1] < count]
+    for cores, line in {frozenset(it.core_ids): it for it in reversed(lines)}.items():
+        gpus = sum(it.devices for it in lines if cores.issuperset(it.core_ids))
+        if len(cores) < gpus:
+            yield FEW_CPUS.warning(
+                line.place,
+                f"With select/cons_res, the jobs of {gpus} GPUs are kept to Cores={line.cores}, "
+                f"so only {len(cores)} can run at once and the rest wait beside idle GPUs.",
+                "Write the whole socket that each device is attached to, or leave Cores= out.",
+            )
+
+
+def _no_default_for_shares(node: Node, where: Where) -> Iterator[Finding]:
+    if limits.amount(node, "DefMemPerGPU") and not limits.default_memory(node, 1, 0):
+        yield NO_DEFAULT.warning(
+            where("DefMemPerGPU"),
+            "DefMemPerGPU does not hold for shares, so a job that asks only for "
+            f"--gres={node.sharing}:1 wants all of the node's memory, and the next one waits.",
+            _set(node, "DefMemPerCPU as well"),
+        )
+
+
+def _set(node: Node, keys: str) -> str:
+    has_filter = node.config.get("jobsubmitplugins")
+    return f"Set {keys}{', unless your submit filter sets one' if has_filter else ''}."
 
 
 def _no_memory(node: Node, needs: list[limits.Default], where: Where) -> Iterator[Finding]:
@@ -85,8 +130,7 @@ def _no_memory(node: Node, needs: list[limits.Default], where: Where) -> Iterato
 
 def _no_default(node: Node, where: Where, *, is_shared: bool) -> Iterator[Finding]:
     cause = f"Memory has no default, so {_PLAIN} wants all of the node's"
-    fix = "Set DefMemPerCPU or DefMemPerGPU"
-    fix += ", unless your submit filter sets one." if node.config.get("jobsubmitplugins") else "."
+    fix = _set(node, "DefMemPerCPU" if node.sharing else "DefMemPerCPU or DefMemPerGPU")
     if 0 < (most := limits.amount(node, "MaxMemPerNode")) < node.memory:
         cause += f", exceeds MaxMemPerNode={most} and never starts."
         yield NO_DEFAULT.warning(where("MaxMemPerNode"), cause, fix)

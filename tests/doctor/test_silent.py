@@ -7,8 +7,9 @@ import pytest
 from atf.cluster.polling import happens
 from atf.cluster.shape import NodeShape, Shape
 from atf.doctor import diagnose
+from atf.sandbox import programs
 from atf.sandbox.provider import Sandbox
-from atf.slurm.releases import NEWEST
+from atf.slurm.releases import NEWEST, has_plugin
 from tests.doctor.conftest import listed
 
 NO_DEFAULT = "DefMemPerCPU=500 -> #"
@@ -16,6 +17,7 @@ WHOLE = "Default=YES -> OverSubscribe=EXCLUSIVE"
 NO_MEMORY = " RealMemory=24000 -> "
 ONLY_FIRST = "Name=gpu File -> NodeName=b1 Name=gpu File"
 GPUS = "Name=gpu File=/dev/nvidia[0-2]"
+SHARED = "GresTypes=gpu -> GresTypes=gpu,mps", "gpu:3 -> gpu:3,mps:300"
 
 
 @pytest.mark.parametrize(
@@ -35,6 +37,7 @@ GPUS = "Name=gpu File=/dev/nvidia[0-2]"
             [NO_DEFAULT, "SelectTypeParameters=CR_Core_Memory -> #"],
             "warning no-memory-default slurm.conf:1",
         ),
+        ([*SHARED, "PerCPU=500 -> PerGPU=500"], "warning no-memory-default slurm.conf:7"),
         ([NO_DEFAULT, NO_MEMORY], "warning no-real-memory slurm.conf:9"),
         ([NO_MEMORY], "error no-real-memory slurm.conf:9"),
         (["PerCPU=500 -> PerCPU=13000"], "error default-too-large slurm.conf:7"),
@@ -59,6 +62,7 @@ def test_one_fault_gives_one_finding_at_its_line(edited, edits, expected):
     [
         [],
         [NO_DEFAULT, WHOLE],
+        [*SHARED, "PerCPU=500 -> PerGPU=500", WHOLE],
         [NO_DEFAULT, "CR_Core_Memory -> CR_Core", NO_MEMORY],
         [NO_DEFAULT, "gpu:3 -> gpu:1", "[0-2] -> 0"],
         ["PerCPU=500 -> PerCPU=99000", "Default=YES -> DefMemPerNode=8000"],
@@ -112,6 +116,42 @@ def test_slurm_does_with_each_default_what_the_doctor_says():
             found = diagnose.of_files(box.path / "one.conf").findings
             found = [f.severity for f in found if "default" in f.id] or [None]
             assert (found, ["error", "warning", None][started]) == ([severity], severity), text
+
+
+def jobs_at_once(box, *options):
+    ask = ["salloc", "--no-shell", "--immediate", *options]
+    return sum(box.slurm.run(ask).ok for _ in range(3))
+
+
+@pytest.mark.parametrize(("per_cpu", "jobs"), [("", 1), ("10", 3)])
+def test_a_default_for_each_gpu_gives_shares_none(per_cpu, jobs):
+    settings = {"DefMemPerGPU": "10", "DefMemPerCPU": per_cpu}
+    settings["SelectTypeParameters"] = "CR_Core_Memory"
+    with Sandbox(Shape((NodeShape(count=1, gres="gpu:1,mps:100", cpus=4),), settings)) as box:
+        assert jobs_at_once(box, "--gres=mps:1") == jobs
+        found = [f.id for f in diagnose.of_files(box.path).findings]
+    assert ("no-memory-default" in found) == (jobs < 3)
+
+
+@pytest.mark.parametrize(
+    ("plugin", "unit", "cores", "jobs"),
+    [
+        ("cons_res", "CR_Core", "0", 1),
+        ("cons_res", "CR_CPU", "0-1", 2),
+        ("cons_res", "CR_Core", "0-2", 3),
+        ("cons_tres", "CR_Core", "0", 3),
+    ],
+)
+def test_gpus_that_are_kept_to_too_few_cores(plugin, unit, cores, jobs):
+    if not has_plugin(programs.provide().version, "select/cons_res"):
+        pytest.skip("this Slurm has no select/cons_res")
+    line = f"Name=gpu File={{dev}}/gpu[0-2] Cores={cores}"
+    node = NodeShape(count=1, gres="gpu:3", cpus=8, threads=2, gres_conf=[line])
+    settings = {"GresTypes": "gpu", "SelectType": f"select/{plugin}", "SelectTypeParameters": unit}
+    with Sandbox(Shape((node,), settings)) as box:
+        assert jobs_at_once(box, "--gres=gpu:1") == jobs
+        found = [f.id for f in diagnose.of_files(box.path).findings]
+    assert ("too-few-cpus" in found) == (jobs < 3)
 
 
 def test_known_defects_are_one_line_unless_harmful_or_asked_for(edited, doctor):
