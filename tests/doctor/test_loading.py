@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from atf.doctor import diagnose
-from atf.doctor.loading import daemons, muffled
+from atf.doctor.loading import complaints, daemons, muffled
 from atf.doctor.loading.plugins import folder_of
 from atf.sandbox import programs
 from atf.slurm.releases import NEWEST, OLDEST
@@ -82,6 +82,19 @@ def test_every_fault_is_found_in_one_run_with_its_line_and_slurms_words(edited):
 )
 def test_one_fault_gives_one_finding(edited, edits, expected):
     assert listed(loaded(edited(*edits))) == [f"error {expected}"]
+
+
+def test_of_a_refused_list_the_member_at_fault_is_named(edited):
+    diagnosis = loaded(edited("slurm.conf: PrologFlags=Alloc,Sereal"))
+    assert listed(diagnosis) == ["error daemon-stops slurm.conf:11"]
+    assert "Invalid PrologFlag: Sereal" in diagnosis.findings[0].slurm_says
+
+
+def test_what_a_build_lacks_is_blamed_on_the_build():
+    said = "error: X11 is not built in", "fatal: PrologFlags invalid: Alloc,X11"
+    complaint = complaints.of_parsing(daemons.Outcome(True, said))
+    assert "This build of Slurm lacks it" in complaints.finding(complaint, None, "slurmd").fix
+    assert complaints.of_parsing(daemons.Outcome(True, ("error: other", said[1]))) == said[1]
 
 
 def test_a_line_of_gres_conf_that_only_some_releases_stop_on(edited):

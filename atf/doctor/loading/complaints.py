@@ -40,6 +40,11 @@ _READINGS = (
     _Reading(_UNREADABLE, SYNTAX, "Correct or remove it: see this release's manual of the file."),
     _Reading(r"been removed", STOPS, "Remove it, or write what Slurm names in its place."),
     _Reading(
+        r"not built in",
+        STOPS,
+        "This build of Slurm lacks it. If yours has it, name that with --slurm-prefix.",
+    ),
+    _Reading(
         r"not a configured TRES",
         UNTRACKED,
         "Add that TRES to AccountingStorageTRES, which needs slurmdbd, or take it out here.",
@@ -73,9 +78,11 @@ class Suspect(NamedTuple):
 
 def of_parsing(outcome: Outcome) -> str:
     """The first complaint that would have stopped a daemon which was only to parse."""
-    for said in _worth_reading(outcome):
-        is_fatal = said.startswith("fatal: ") and STAND_IN not in said
-        if is_fatal or re.search(_UNREADABLE, said):
+    everything = _worth_reading(outcome)
+    for said in everything:
+        if said.startswith("fatal: ") and STAND_IN not in said:
+            return " ".join([*[it for it in everything if _explains(it, said)][:1], said])
+        if re.search(_UNREADABLE, said):
             return said
     return ""
 
@@ -129,6 +136,12 @@ def finding(said: str, suspect: Suspect | None, who: str) -> Finding:
     cause = f"{who} stops on {f'{suspect.key}= in this line' if suspect else 'these files'}."
     found = kind.stopper(suspect.line.place if suspect else None, cause, fix)
     return dataclasses.replace(found, slurm_says=re.sub(rf"{STAND_IN}\d*", "...", said))
+
+
+def _explains(error: str, fatal: str) -> bool:
+    """Of a list that it refuses, Slurm names the member at fault in an error of its own."""
+    members = _words(fatal.partition("invalid: ")[2])
+    return error.startswith("error: ") and bool(members & _words(error))
 
 
 def _worth_reading(outcome: Outcome) -> list[str]:
