@@ -1,4 +1,7 @@
-"""A run that fails on a site's cluster, or on its twin, quotes the findings that bear on it."""
+"""A run that fails on a site's cluster, or on its twin, quotes the findings that bear on it.
+
+A twin that passes quotes the errors, since it leaves out keys that may stop the site's daemons.
+"""
 
 from __future__ import annotations
 
@@ -51,15 +54,16 @@ class _Findings:
         has_failed = self._failures or (
             self._checks and not any(each.passed for each in self._checks)
         )
-        if not (has_failed and (diagnosis := self._diagnose())):
+        is_twin = bool(self._checks and path(self._config, "like"))
+        if not ((has_failed or is_twin) and (diagnosis := self._diagnose())):
             return []
         from atf.doctor import access, exposure
 
         # A test that runs into a known defect, or a GPU that is not confined, says so itself.
         known = exposure.PREFIX, access.UNCONFINED.id
         findings = [each for each in diagnosis.findings if not each.id.startswith(known)]
-        if path(self._config, "like"):
-            return findings
+        if is_twin:
+            return [each for each in findings if has_failed or each.severity == "error"]
         suspects = self._suspects()
         # A run that found no node to test on may have been robbed of it by any error.
         found_nodes = bool(self._failures) and all(map(_chosen, self._failures))
@@ -77,7 +81,7 @@ class _Findings:
         clusters = clusters_of(self._config)
         with contextlib.suppress(AtfError):
             if folder := path(self._config, "like"):
-                return diagnose.of_files(folder, clusters.version)
+                return diagnose.of_files(folder, clusters.version, diagnose.at_hand())
             if clusters.is_attached:
                 slurm = attached.connect(clusters.site.query_rate)
                 if any(is_unreachable(report.longreprtext) for report in self._failures[-1:]):

@@ -82,7 +82,8 @@ def of_settings(site: SiteConf, dropped: list[str], *, has_database: bool) -> It
     if has_database:
         yield Gap("the accounts, QOS and limits in the site's database", "QOS|limit|associat")
     elif site.slurm.has_database:
-        yield Gap("accounting, whose programs are not at hand", "account|sacct|TRES|QOS")
+        what = "accounting: only the suite's twin has it, where its programs are at hand"
+        yield Gap(what, "account|sacct|TRES|QOS")
     needs = "cgroup|bound to CPUs|confine" if site.slurm.value("TaskPlugin") else ""
     yield Gap("every other file, such as cgroup.conf, topology.conf and plugstack.conf", needs)
 

@@ -82,6 +82,14 @@ def test_a_twin_passes_the_smoke_tests(edited, run_pytest, edits):
     assert status == 0, output
 
 
+def test_a_twin_that_passes_quotes_what_would_stop_the_site(edited, run_pytest):
+    folder = edited("slurm.conf: KilWait=30", "DefMemPerCPU=500 -> #")
+    status, output = run_pytest(f"--atf-like={folder}", "-k", "test_runs")
+    assert status == 0, output
+    assert f"{folder}/slurm.conf:11: error: syntax" in output
+    assert ": warning: " not in output
+
+
 def test_one_rejected_shape_fails_the_run_though_another_suits(write, run_pytest):
     gres = f"NodeName=g[1-2] {GPUS}\nNodeName=old Name=gpu Count=1"
     folder = write("Gres=gpu:2", gres, more="NodeName=old Gres=gpu:1")
