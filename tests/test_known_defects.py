@@ -51,6 +51,8 @@ def test_example_shows_the_defect_exactly_where_it_is_listed(defect):
         ("shared-gpu-granted-whole", "23.11.4", True, False),
         ("shared-gpu-granted-whole", "23.11.5", False, False),
         ("step-loses-gpu-of-other-socket", "22.05.8", False, False),
+        ("enforce-binding-takes-whole-socket", "24.11.0", True, False),
+        ("backfill-overlooks-sharing", "24.11.7", True, False),
         ("share-exceeds-gpu", "27.05.0", True, False),
     ],
 )

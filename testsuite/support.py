@@ -146,5 +146,11 @@ def scontrol(cluster, *words):
     assert result.ok, result.stderr
 
 
+def edit(cluster, name, old, new):
+    """Changes one of a sandbox's files, such as slurm.conf."""
+    conf = cluster.provider.path / name
+    conf.write_text(conf.read_text().replace(old, new))
+
+
 OVERLAP = needs(features=("GRES that --overlap shares",))
 COUNTS_CHECKED = needs(features=("checks of GRES counts under config_overrides",))

@@ -105,6 +105,15 @@ def test_step_of_more_gpus_than_its_job_is_refused(allocate, node, typed):
     assert not step.has_run
 
 
+def test_step_of_more_gpus_in_total_than_its_job_is_refused(cluster, node, known_defect):
+    """The same holds for --gpus, which counts for the whole step. It does not wait for ever."""
+    step = cluster.salloc(gres="gpu:1", node=node).step(gpus=2)
+
+    refused = is_refused(step, NO_STEP)
+    known_defect("step-beyond-job-waits", shows=not refused and not step.has_run)
+    assert refused
+
+
 def test_gpu_step_in_a_job_without_gpus_is_refused(allocate, node):
     """A job that has no GPU has none to give to a step."""
     with pytest.raises(Refused, match=NO_STEP):

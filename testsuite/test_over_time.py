@@ -2,12 +2,12 @@
 
 import pytest
 
-from atf import NodeShape, Shape, needs
+from atf import NodeShape, Shape, Wrong, needs
 from atf.rules import counts
 from atf.slurm import queries
 from atf.slurm.records import JobRecord
 
-from .support import NO_SUCH_NODE, case, sandbox_of, scontrol, sockets_of, soon
+from .support import NO_SUCH_NODE, case, edit, sandbox_of, scontrol, sockets_of, soon
 
 BOUND = ("Name=gpu File={dev}/gpu0 Cores=0-2", "Name=gpu File={dev}/gpu1 Cores=3-5")
 ACTS = {
@@ -34,8 +34,14 @@ def after(act, kind):
 
 
 def perform(cluster, act):
+    """Returns the nodes' records afterwards. Fails the test if a running job did not survive."""
+    running = [job for job in cluster.roster.jobs if job.has_run]
     act(cluster.provider.control)
-    return cluster.provider.control.wait_until_registered()
+    records = cluster.provider.control.wait_until_registered()
+    if lost := [f"{job} is {job.state}" for job in running if job.state != "RUNNING"]:
+        cluster.roster.abandon()  # or their end would pass for a disturbance from outside
+        raise Wrong(f"running jobs did not survive: {', '.join(lost)}")
+    return records
 
 
 @pytest.mark.parametrize(
@@ -53,7 +59,6 @@ def test_jobs_keep_their_devices_and_others_wait_for_them(cluster, act):
 
     now = perform(cluster, act)
 
-    assert [job.state for job in jobs] == ["RUNNING"] * len(jobs)
     assert [job.record.allocations for job in jobs] == [job.allocations for job in jobs]
     lost = counts.remembered([*before.values()], [*now.values()], cluster.history.holds)
     assert list(map(str, lost)) == []
@@ -140,8 +145,7 @@ ONE_IS_MISSING = NodeShape(1, "gpu:a:2,shard:8", gres_conf=["Name=gpu Type=a Fil
 def test_node_that_comes_back_from_being_invalid_has_all_its_devices(cluster, known_defect):
     """A node that lacked a GPU is mended and resumed. Then its shares are spread over both."""
     assert "count reported lower" in cluster.nodes["n2"].record.trouble
-    conf = cluster.provider.path / "gres.conf"
-    conf.write_text(conf.read_text().replace("/gpu0\n", "/gpu[0-1]\n"))
+    edit(cluster, "gres.conf", "/gpu0\n", "/gpu[0-1]\n")
     cluster.provider.control.restart_node("n2")
     scontrol(cluster, "update", "NodeName=n2", "State=RESUME")
 
@@ -200,12 +204,12 @@ def test_invalid_node_stays_invalid_until_it_is_mended(cluster, known_defect):
     assert "INVALID_REG" in states
 
 
-@needs(shape=sandbox_of("gpu:a:2"), sandbox="it changes the type of a node's GPUs")
+# Sandboxes are reused by shape, so one whose files are edited has a shape of its own.
+@needs(shape=sandbox_of("gpu:a:2", prefix="retyped"), sandbox="it changes a node's type of GPU")
 def test_new_type_takes_effect_with_a_restart(cluster, node, known_defect):
     """Once both files name another type, jobs can ask for that one, and no longer for the old."""
-    for name, old, new in (("slurm", "gpu:a:2", "gpu:b:2"), ("gres", "Type=a", "Type=b")):
-        conf = cluster.provider.path / f"{name}.conf"
-        conf.write_text(conf.read_text().replace(old, new))
+    edit(cluster, "slurm.conf", "gpu:a:2", "gpu:b:2")
+    edit(cluster, "gres.conf", "Type=a", "Type=b")
 
     record = perform(cluster, ACTS["nodes"])[node.name]
 
@@ -214,3 +218,14 @@ def test_new_type_takes_effect_with_a_restart(cluster, node, known_defect):
     ask = ["srun", "--immediate", "printenv", "SLURM_STEP_GPUS"]
     assert cluster.slurm.run([*ask[:2], "--gres=gpu:b:2", *ask[2:]]).stdout == "0,1\n"
     assert not cluster.slurm.run([*ask[:2], "--gres=gpu:a:1", *ask[2:]]).ok
+
+
+@needs(shape=sandbox_of("gpu:2", prefix="shrunk"), sandbox="it takes a GPU from a node")
+def test_new_count_takes_effect_with_a_restart(cluster, node):
+    """Once both files name a GPU fewer, the node is in service with those that are left."""
+    edit(cluster, "slurm.conf", "gpu:2", "gpu:1")
+    edit(cluster, "gres.conf", "gpu[0-1]", "gpu0")
+
+    record = perform(cluster, ACTS["nodes"])[node.name]
+
+    assert (record.trouble, record.fields["Gres"]) == (None, "gpu:1")

@@ -9,7 +9,7 @@ from atf import NodeShape, Shape, needs
 from atf.cluster.shape import SLURMDBD
 from atf.slurm import queries
 
-from .support import is_refused, scontrol
+from .support import edit, is_refused, scontrol
 
 BOUND = ("Name=gpu File={dev}/gpu0 Cores=0-5", "Name=gpu File={dev}/gpu1 Cores=0-5")
 # Only what is accounted can be reserved.
@@ -82,13 +82,12 @@ def test_reservation_keeps_its_gpu_through_a_restart(cluster, reserve):
 def test_reservation_keeps_its_gpu_when_a_node_is_added(cluster, reserve, known_defect):
     """A new node renumbers the others. The same GPU stays reserved."""
     reserve("n2")
-    conf = cluster.provider.path / "slurm.conf"
-    before = conf.read_text()
-    conf.write_text(before.replace("NodeName=n1", "NodeName=added State=FUTURE\nNodeName=n1", 1))
+    added = "NodeName=added State=FUTURE\n"
+    edit(cluster, "slurm.conf", "NodeName=n1", f"{added}NodeName=n1")
     cluster.provider.control.restart_all()
 
     both = cluster.slurm.run(["salloc", "--immediate", "--nodelist=n2", "--gres=gpu:2", "true"])
-    conf.write_text(before)
+    edit(cluster, "slurm.conf", added, "")
     cluster.provider.control.restart_all()
 
     known_defect("added-node-moves-gpu-reservation", shows=both.ok)

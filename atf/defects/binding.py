@@ -212,6 +212,31 @@ DEFECTS = (
         ),
     ),
     Defect(
+        id="enforce-binding-refuses-sockets",
+        description="With enforce-binding, a job of --gpus is refused if it has fewer tasks than "
+        "its --sockets-per-node.",
+        proof="The changelog of 25.11.0 has the fix.",
+        first="21.08",
+        last="25.05",
+        fixed_in="25.11.0",
+        traits=(Trait.CORES, Trait.SEVERAL_GPUS),
+        workaround="Jobs can ask with --gres instead.",
+        symptom=lambda case: (
+            case.is_job_refused
+            and _is_enforced(case)
+            and case.asks("gpus", "ntasks=1", "sockets-per-node=2")
+        ),
+        example=Example(
+            bound(2),
+            f"""
+            salloc -Q -I -n1 --gpus=4 --sockets-per-node=2 {_ENFORCED} \\
+              echo runs || echo refused
+            """,
+            right="runs",
+            wrong="refused",
+        ),
+    ),
+    Defect(
         id="enforce-binding-refuses-several-types",
         description="With enforce-binding, a job is refused if one of its GPU types needs more "
         "sockets than another.",

@@ -104,9 +104,10 @@ class Defect:
         return self.affects(version) and not is_unproven
 
     def is_certain_on(self, version: Version) -> bool:
-        """Whether a sandbox of this release must show it."""
+        """Whether a sandbox of this release must show it. Defects come and go within a series."""
+        is_between = self.seen_on[0] <= version <= self.seen_on[-1]
         is_of_series = version[:2] in (each[:2] for each in self.seen_on)
-        return is_of_series and self.affects(version) and self.example is not None
+        return is_between and is_of_series and self.affects(version) and self.example is not None
 
     def is_harmful(self, *, is_confined: bool) -> bool:
         """Whether it lets jobs get at each other's GPUs, on nodes that are exposed to it."""

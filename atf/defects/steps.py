@@ -212,7 +212,7 @@ DEFECTS = (
         description="In a job of --gpus-per-task, a step that asks for fewer is still bound by the "
         "job's count, so that its tasks share GPUs.",
         proof="srun(1): --gpus-per-task implies a binding of that many GPUs to each task.",
-        first="21.08",
+        first="23.11",
         traits=(Trait.SEVERAL_GPUS,),
         workaround="The step can add --gpu-bind=per_task:N.",
         example=Example(
@@ -230,6 +230,7 @@ DEFECTS = (
         description="A step whose --gpus are fewer than its job has nodes is refused.",
         proof="The changelog of 24.11.0 has the fix.",
         first="21.08",
+        last="24.05",
         fixed_in="24.11.0",
         traits=(Trait.GPUS,),
         workaround="The step can say how many nodes it wants.",
@@ -239,5 +240,16 @@ DEFECTS = (
             right="runs",
             wrong="refused",
         ),
+    ),
+    Defect(
+        id="step-beyond-job-waits",
+        description="A step whose --gpus are more than its job has waits for ever.",
+        proof="The changelog of 22.05.0 has the fix.",
+        first="21.08",
+        last="21.08",
+        fixed_in="22.05.0",
+        traits=None,
+        workaround=_BY_GRES,
+        example="test_step_of_more_gpus_in_total_than_its_job_is_refused",
     ),
 )

@@ -24,6 +24,7 @@ SHIPPED = {
         f"gpus-per-task=3 ntasks=1 {_ENFORCED}",
         f"gpus-per-task=4 ntasks=1 cpus-per-task=8 {_ENFORCED}",
         f"gpus=4 nodes=1 cpus-per-gpu=1 {_ENFORCED}",
+        f"gpus=4 ntasks=1 sockets-per-node=2 {_ENFORCED}",
         f"gres=gpu:4 ntasks=2 ntasks-per-socket=2 sockets-per-node=2 {_ENFORCED}",
         f"gpus-per-task=2 nodes=2 ntasks=2 cpus-per-gpu=2 {_ENFORCED}",
     ),
