@@ -84,6 +84,25 @@ def test_one_fault_gives_one_finding(edited, edits, expected):
     assert listed(loaded(edited(*edits))) == [f"error {expected}"]
 
 
+@pytest.mark.parametrize(
+    ("setting", "is_at_fault"),
+    [
+        ("AccountingStorageEnforce=limits,qoss", True),
+        ("DebugFlags=Gress", True),
+        ("AccountingStorageEnforce=limits,qos", False),
+        ("MaxDBDMsgs=50000", False),
+        ("BcastExclude=/opt/lib", False),
+        ("MCSPlugin=mcs/user\nMCSParameters=enforced", False),
+    ],
+)
+def test_a_value_that_slurm_gives_up_on_hides_no_other_fault(edited, setting, is_at_fault):
+    """The sound values are refused only once they have been made neutral."""
+    removed = "slurm.conf: AccountingStoreJobComment=YES"
+    diagnosis = loaded(edited(DATABASE, removed, f"slurm.conf: {setting}"))
+    expected = [f"error daemon-stops slurm.conf:{line}" for line in (12, 13)[: 1 + is_at_fault]]
+    assert (sorted(listed(diagnosis)), diagnosis.unread) == (expected, ())
+
+
 def test_of_a_refused_list_the_member_at_fault_is_named(edited):
     diagnosis = loaded(edited("slurm.conf: PrologFlags=Alloc,Sereal"))
     assert listed(diagnosis) == ["error daemon-stops slurm.conf:11"]

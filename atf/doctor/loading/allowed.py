@@ -92,6 +92,11 @@ def to_be_run(lines: Iterable[Line], conf: SlurmConf) -> list[Line]:
     return kept
 
 
+def needs_their_database(key: str, conf: SlurmConf) -> bool:
+    """Whether only the daemon that parses gets to see this key's value."""
+    return conf.has_database and key.lower() in _NEED_A_DATABASE
+
+
 def _is_allowed(line: Line, key: str, value: str) -> bool:
     if kind := _PLUGIN_KEYS.get(key.lower()):
         return value in (f"{kind}/{name}" for name in PLUGINS[kind])
@@ -125,7 +130,7 @@ def _runnable(line: Line, key: str, value: str, conf: SlurmConf) -> str:
         members = []
     elif key == "taskpluginparam":
         members = [word for word in members if word.lower() != "oomkillstep"]
-    elif conf.has_database and key in _NEED_A_DATABASE:
+    elif needs_their_database(key, conf):
         members = []
     elif conf.has_database and key in ("priorityweighttres", "tresbillingweights"):
         tracked = [name.lower() for name in conf.members("AccountingStorageTRES")]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from atf.conf.conffile import Line
 from atf.doctor.finding import SYNTAX, Finding, Kind
 from atf.doctor.loading.allowed import STAND_IN
-from atf.doctor.loading.daemons import LAST_KEY, Outcome
+from atf.doctor.loading.daemons import LAST_KEY, LAST_VALUE, Outcome
 from atf.doctor.settings import DUPLICATE_NODE, SELECT_TYPE
 from atf.errors import CouldNotCheck
 from atf.slurm.version import Version
@@ -23,8 +23,8 @@ _UNREADABLE = r"unrecognized key|not a valid (number|option)"
 _OBSOLETE = r"defunct|obsolete|no longer (supported|used)|deprecated|has (moved|been renamed)"
 # What only follows another complaint, or comes of our own settings at the end of the file.
 _NOISE = re.compile(
-    rf"{LAST_KEY}|Parse error in file|Unable to process|Could not open/read|more than once"
-    r"|Ignoring (Control|Backup)|Node configuration differs"
+    rf"{LAST_KEY}|{LAST_VALUE}|Parse error in file|Unable to process|Could not open/read"
+    r"|more than once|Ignoring (Control|Backup)|Node configuration differs"
 )
 
 
@@ -85,6 +85,14 @@ def of_parsing(outcome: Outcome) -> str:
         if re.search(_UNREADABLE, said):
             return said
     return ""
+
+
+def of_giving_up(outcome: Outcome) -> str:
+    """Why a daemon which was only to parse has not judged every value, if nothing else says so."""
+    if of_parsing(outcome) or any(LAST_VALUE in said for said in outcome.complaints):
+        return ""
+    *earlier, last = _worth_reading(outcome) or ["it named no cause"]
+    return " ".join([*[it for it in earlier if _explains(it, last)][-1:], last])
 
 
 def of_stopping(outcome: Outcome) -> str:

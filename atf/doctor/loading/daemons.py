@@ -31,6 +31,8 @@ from atf.slurm.releases import idle_cgroup_conf
 
 LAST_KEY = "AtfStopsHere"
 """No Slurm has this key, so a daemon that reads it stops before it acts on any other."""
+LAST_VALUE = "TreeWidth=0"
+"""Slurm complains of this and goes on, but only once no other value has made it give up."""
 NO_PLACE = Place(Path(), 0)
 ANY_NODE = Line((("NodeName", "any"), ("NodeAddr", "127.0.0.1")), NO_PLACE)
 ANY_PARTITION = Line((("PartitionName", allowed.STAND_IN),), NO_PLACE)
@@ -78,7 +80,8 @@ class Daemons:
 
     def parse(self, lines: Sequence[Line]) -> Outcome:
         """What slurmctld says of the keys of slurm.conf."""
-        self._write(lines, {**self._own, LAST_KEY: "1"})
+        key, _, value = LAST_VALUE.partition("=")
+        self._write(lines, {**self._own, key: value, LAST_KEY: "1"})
         outcome = self._run("slurmctld", "-D")
         if not any(LAST_KEY in complaint for complaint in outcome.complaints):
             said = "; ".join(outcome.complaints)

@@ -63,7 +63,7 @@ class _Examination:
     def run(self, broken: Collection[str]) -> None:
         conf, daemons = self.site.slurm, self.daemons
         lines = allowed.to_be_parsed(conf.lines)
-        left = self._sift("Every daemon", lines, daemons.parse, complaints.of_parsing)
+        left = self._sift("Every daemon", lines, self._parse, complaints.of_parsing)
         # On to the values, without the keys that Slurm does not know.
         known = {(line.place, key) for line in left for key, _ in line.pairs}
         lines = [
@@ -81,6 +81,23 @@ class _Examination:
         start = functools.partial(daemons.start_controller, has_host=has_host)
         lines = self._sift("slurmctld", lines, start)
         self._nodes(lines, broken)
+
+    def _parse(self, lines: list[Line]) -> Outcome:
+        """Gets past each value that Slurm gives up on, since it judges no key after that.
+
+        The fault may lie with a neutral value, so the verdict is left to the daemon that starts.
+        """
+        version = self.programs.version
+        while said := complaints.of_giving_up(outcome := self.daemons.parse(lines)):
+            if not (suspects := complaints.suspects(said, lines)):
+                unread = f"Slurm {version} has not judged every key of slurm.conf: {said}"
+                self.loading.unread += [unread] * (unread not in self.loading.unread)
+                break
+            if allowed.needs_their_database(suspects[0].key, self.site.slurm):
+                who = f"Every daemon of Slurm {version}"
+                self.loading.findings.append(complaints.finding(said, suspects[0], who))
+            lines = suspects[0].removed_from(lines)
+        return outcome
 
     def _nodes(self, lines: list[Line], broken: Collection[str]) -> None:
         defined = {line.place for line in lines}
