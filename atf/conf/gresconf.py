@@ -151,7 +151,8 @@ class GresConf:
 def parse_cores(text: str) -> tuple[int, ...]:
     """The cores of a list such as `0-3,8`, `[0-3]` or `0-7:2`. Empty if it is not one."""
     cores: set[int] = set()
-    for part in text.strip("[]").split(","):
+    # Slurm reads core 0 where nothing follows a comma.
+    for part in re.sub(r",(?=,|$)", ",0", text.strip("[]")).split(","):
         match = _CORE_RANGE.fullmatch(part)
         if not match or int(match[1]) > int(match[2] or match[1]):
             return ()
