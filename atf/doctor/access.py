@@ -19,13 +19,13 @@ NO_CONSUME = Kind("no-consume", "GPUs marked `no_consume`: any number of jobs ho
 NO_PARTITION = Kind("no-partition", "a GPU node in no partition that is up: no job can run on it")
 
 
-def check(site: SiteConf, version: Version) -> Iterator[Finding]:
+def check(site: SiteConf, version: Version, *, is_running: bool = False) -> Iterator[Finding]:
     yield from _confinement(site)
     yield from _cgroups_disabled(site, version)
     for group in site.gpu_groups:
         if any(item.no_consume for item in group.declared("gpu")):
             yield dataclasses.replace(_no_consume(group.node.place_of("Gres")), nodes=group.names)
-    yield from _partitions(site)
+    yield from _partitions(site, is_running=is_running)
 
 
 def of_node(node: Node, *, has_partitions: bool) -> Iterator[Finding]:
@@ -74,13 +74,17 @@ def _cgroups_disabled(site: SiteConf, version: Version) -> Iterator[Finding]:
     yield NO_CGROUPS.stopper(site.cgroup.place_of("CgroupPlugin"), cause, "Remove this line.")
 
 
-def _partitions(site: SiteConf) -> Iterator[Finding]:
+def _partitions(site: SiteConf, *, is_running: bool) -> Iterator[Finding]:
+    listed = {name for it in site.slurm.partitions for name in site.slurm.nodes_of(it)}
+    # A running cluster may have partitions, and any cluster dynamic nodes, that are in no file.
+    has_more = is_running or site.slurm.takes_dynamic_nodes
+    is_sure = not has_more and listed.isdisjoint(_names(site.gpu_groups))
     usable = (it for it in site.slurm.partitions if it.value("State").upper() in ("", "UP"))
     served = {name for partition in usable for name in site.slurm.nodes_of(partition)}
     for group in site.gpu_groups:
         stray = tuple(name for name in group.names if name not in served)
         if stray and group.node.value("State").upper() != "FUTURE":
-            yield dataclasses.replace(_no_partition(group.node.place), nodes=stray)
+            yield dataclasses.replace(_no_partition(group.node.place, sure=is_sure), nodes=stray)
 
 
 def _unconfined(place: Place | None, lacks: list[str]) -> Finding:
@@ -102,9 +106,10 @@ def _no_consume(place: Place | None) -> Finding:
     )
 
 
-def _no_partition(place: Place | None) -> Finding:
-    return NO_PARTITION.warning(
+def _no_partition(place: Place | None, *, sure: bool = False) -> Finding:
+    return NO_PARTITION.error(
         place,
         "The node is in no partition that is up. It looks idle, and runs no job.",
         "Add it to Nodes= of a PartitionName line that has State=UP.",
+        sure=sure,
     )

@@ -164,7 +164,7 @@ def _silent(site: SiteConf, version: Version, cluster: Live) -> Iterator[Finding
     is_constrained &= not site.has_file("cgroup.conf") and "cgroup" in site.slurm.value(
         "TaskPlugin"
     )
-    for finding in (*access.check(site, version), *defaults.check(site, version)):
+    for finding in (*access.check(site, version, is_running=True), *defaults.check(site, version)):
         if not (is_constrained and finding.id == access.UNCONFINED.id):
             yield finding
 

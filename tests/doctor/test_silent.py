@@ -6,7 +6,8 @@ import pytest
 
 from atf.cluster.polling import happens
 from atf.cluster.shape import NodeShape, Shape
-from atf.doctor import diagnose
+from atf.conf.siteconf import SiteConf
+from atf.doctor import access, diagnose
 from atf.sandbox import programs
 from atf.sandbox.provider import Sandbox
 from atf.slurm.releases import NEWEST, has_plugin
@@ -31,6 +32,10 @@ SHARED = "GresTypes=gpu -> GresTypes=gpu,mps", "gpu:3 -> gpu:3,mps:300"
         (["gpu:3 -> gpu:no_consume:3"], "warning no-consume slurm.conf:9"),
         (["Nodes=b[1-3] -> Nodes=b[1-2]"], "warning no-partition slurm.conf:9"),
         (["Default=YES -> State=DOWN"], "warning no-partition slurm.conf:9"),
+        (["PartitionName -> #"], "error no-partition slurm.conf:9"),
+        (["Nodes=b[1-3] -> Nodes=c", "slurm.conf: NodeName=c"], "error no-partition slurm.conf:9"),
+        (["PartitionName -> MaxNodeCount=9\n#"], "warning no-partition slurm.conf:9"),
+        (["[0-2] -> [0-2] Cores=3-5,"], "error cores-part-socket gres.conf:1"),
         (["CoresPerSocket=3 -> CoresPerSocket=1"], "warning too-few-cpus slurm.conf:9"),
         ([NO_DEFAULT], "warning no-memory-default slurm.conf:6"),
         (
@@ -55,6 +60,16 @@ SHARED = "GresTypes=gpu -> GresTypes=gpu,mps", "gpu:3 -> gpu:3,mps:300"
 )
 def test_one_fault_gives_one_finding_at_its_line(edited, edits, expected):
     assert listed(diagnose.of_files(edited(*edits), NEWEST)) == [expected]
+
+
+@pytest.mark.parametrize("cores", ["0-2,", "[0-2,]", "1,,2"])
+def test_nothing_after_a_comma_is_the_first_core(edited, cores):
+    assert listed(diagnose.of_files(edited(f"[0-2] -> [0-2] Cores={cores}"), NEWEST)) == []
+
+
+def test_a_running_cluster_may_have_partitions_that_are_in_no_file(edited):
+    site = SiteConf.read(edited("PartitionName -> #"))
+    assert [it.severity for it in access.check(site, NEWEST, is_running=True)] == ["warning"]
 
 
 @pytest.mark.parametrize(
