@@ -44,7 +44,10 @@ def of_files(
         return dataclasses.replace(diagnosis, findings=(files.malformed(error),))
     except BadInput as error:
         return dataclasses.replace(diagnosis, unchecked=(str(error),))
-    findings = [*files.check(site, version), *access.check(site, version)]
+    findings = [
+        *files.check(site, version, _plugins(programs, version)),
+        *access.check(site, version),
+    ]
     findings += defaults.check(site, version)
     diagnosis = dataclasses.replace(
         diagnosis,
@@ -111,9 +114,8 @@ def examine(
     version, site = diagnosis.version or cluster.version, _with_live_nodes(on_file, cluster)
     if on_file:
         now = list(files.check(site, cluster.version, is_running=True))
-        then = (
-            now if version == cluster.version else list(files.check(site, version, is_running=True))
-        )
+        later = files.check(site, version, _plugins(programs, version), is_running=True)
+        then = now if version == cluster.version else list(later)
     else:
         now, then = [], list(settings.check(site, version))
     # The nodes' states can confirm or refute only what holds for the running version too.
@@ -199,6 +201,10 @@ def _no_gpus(site: SiteConf) -> str:
     if site.slurm.takes_dynamic_nodes:
         return "the GPU nodes are dynamic and in no file: run `atf doctor` on the running cluster"
     return _NO_GPUS
+
+
+def _plugins(programs: Programs | None, version: Version) -> Path | None:
+    return programs.plugin_dir if programs and programs.version[:2] == version[:2] else None
 
 
 def _with_loading(

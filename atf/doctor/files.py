@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
+from pathlib import Path
 
 from atf.conf.conffile import Malformed
 from atf.conf.siteconf import NodeGroup, SiteConf
@@ -15,7 +16,9 @@ from atf.slurm.version import Version
 _OWN_FILE = "If the node has a gres.conf of its own, put that here as gres/NODE.conf."
 
 
-def check(site: SiteConf, version: Version, *, is_running: bool = False) -> Iterator[Finding]:
+def check(
+    site: SiteConf, version: Version, plugins: Path | None = None, *, is_running: bool = False
+) -> Iterator[Finding]:
     yield from settings.check(site, version)
     try:
         site.lines_of("cgroup.conf")
@@ -33,7 +36,7 @@ def check(site: SiteConf, version: Version, *, is_running: bool = False) -> Iter
                 fix = f"{finding.fix} {_OWN_FILE}"
                 finding = dataclasses.replace(finding, severity="warning", fix=fix)
             yield dataclasses.replace(finding, nodes=group.names)
-        yield from machine.check(site, group, version, is_running=is_running)
+        yield from machine.check(site, group, version, plugins, is_running=is_running)
 
 
 def malformed(error: Malformed) -> Finding:

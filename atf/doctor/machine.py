@@ -50,11 +50,13 @@ def local_nodes(group: NodeGroup, *, is_running: bool) -> tuple[str, ...]:
 
 
 def check(
-    site: SiteConf, group: NodeGroup, version: Version, *, is_running: bool
+    site: SiteConf, group: NodeGroup, version: Version, plugins: Path | None, *, is_running: bool
 ) -> Iterator[Finding]:
+    """`plugins` are those of the Slurm in question, unless that is the installed one."""
     local = local_nodes(group, is_running=is_running)
+    plugin_dir = str(plugins or site.slurm.value("PluginDir"))
     if any(item.name == "gpu" for item in group.node.gres):
-        for finding in _autodetect(site, group, version, local=bool(local)):
+        for finding in _autodetect(group, version, plugin_dir, local=bool(local)):
             yield dataclasses.replace(finding, nodes=group.names)
     for line in group.lines:
         if line.name in site.slurm.members("GresTypes") and (local or group.promised(line.name)):
@@ -87,7 +89,7 @@ def _devices(line: GresLine, *, local: bool) -> Iterator[Finding]:
 
 
 def _autodetect(
-    site: SiteConf, group: NodeGroup, version: Version, *, local: bool
+    group: NodeGroup, version: Version, plugin_dir: str, *, local: bool
 ) -> Iterator[Finding]:
     if not group.autodetect:
         return
@@ -96,7 +98,7 @@ def _autodetect(
     if not any(name in method for name in known):
         cause = f"Slurm {version} has no AutoDetect={method}"
         fix, sure = f"Use one of {', '.join(known)}, or name the devices with File=.", True
-    elif _lacks_plugin(method, site.slurm.value("PluginDir")):
+    elif _lacks_plugin(method, plugin_dir):
         cause = f"AutoDetect={method} needs gpu_{method}.so, which this machine's Slurm lacks"
         fix = f"Give the nodes a Slurm with the {method} plugin, or name the devices with File=."
         sure = local

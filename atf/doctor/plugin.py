@@ -1,6 +1,6 @@
 """A run that fails on a site's cluster, or on its twin, quotes the findings that bear on it.
 
-A twin that passes quotes the errors, since it leaves out keys that may stop the site's daemons.
+A twin leaves out keys that may stop the site's daemons, so its run always quotes the errors.
 """
 
 from __future__ import annotations
@@ -101,6 +101,17 @@ _FINDINGS = pytest.StashKey[_Findings]()
 def findings_of(config: pytest.Config) -> list[Finding]:
     """The findings that bear on the run's failures. Ask once the last test has ended."""
     return config.stash[_FINDINGS].bearing
+
+
+def hidden_by_twin(config: pytest.Config) -> list[str]:
+    """Why a twin that works does not show that the site would. It makes up a missing gres.conf."""
+    from atf.doctor.counts import NO_GPU_LINE
+
+    return [
+        f"the site's own files would not work: {each.place or each.id}: {each.cause}"
+        for each in (findings_of(config) if path(config, "like") else ())
+        if each.severity == "error" and each.stops_node and each.id != NO_GPU_LINE.id
+    ]
 
 
 def pytest_configure(config: pytest.Config) -> None:

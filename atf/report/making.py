@@ -14,7 +14,7 @@ import pytest
 from atf import defects
 from atf.cluster import attached
 from atf.cluster.kind import Kind
-from atf.doctor.plugin import findings_of
+from atf.doctor.plugin import findings_of, hidden_by_twin
 from atf.errors import AtfError
 from atf.plugin.clusters import clusters_of
 from atf.plugin.options import setting
@@ -81,6 +81,8 @@ def finished(session: pytest.Session, results: Results, started: datetime.dateti
             )
             for each in findings_of(config)
         ]
+    if report.verdict is Verdict.PASSED:
+        report.problems += hidden_by_twin(config)
     return _censored(report)
 
 

@@ -44,7 +44,8 @@ def test_both_version_and_shape_must_fit(write, defect, node, gres, version, exp
 
 
 def test_a_partitions_own_setting_exposes_too(write):
-    folder = write("Gres=gpu:2", BOUND, more="PartitionName=p SelectTypeParameters=CR_Socket")
+    partition = "PartitionName=p Nodes=ALL SelectTypeParameters=CR_Socket"
+    folder = write("Gres=gpu:2", BOUND, more=partition)
     assert "step-loses-gpu-of-other-socket" in warnings(folder, "24.11.5")
 
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from atf.doctor import diagnose
+from atf.conf.siteconf import SiteConf
+from atf.doctor import diagnose, files
 from atf.slurm.version import Version
 
 GPUS = "Name=gpu File=/dev/nvidia[0-1]"
@@ -156,3 +157,13 @@ def test_json_keeps_to_format_1(write, doctor, monkeypatch):
     sample = json.loads((Path(__file__).parent / "samples/doctor-v1.json").read_text())
     assert set(sample.pop("notes")) <= set(seen["notes"])
     assert {key: seen[key] for key in sample} == sample
+
+
+@pytest.mark.parametrize(
+    ("built", "expected"), [("nvml", []), ("generic", ["autodetect-unavailable"])]
+)
+def test_autodetect_is_judged_by_the_plugins_of_the_slurm_in_question(write, built, expected):
+    folder = write("Gres=gpu:2", "AutoDetect=nvml")
+    (folder / f"gpu_{built}.so").touch()
+    findings = files.check(SiteConf.read(folder), Version.parse("24.11.5"), plugins=folder)
+    assert [each.id for each in findings] == expected

@@ -82,10 +82,11 @@ def test_a_twin_passes_the_smoke_tests(edited, run_pytest, edits):
     assert status == 0, output
 
 
-def test_a_twin_that_passes_quotes_what_would_stop_the_site(edited, run_pytest):
+def test_a_twin_does_not_pass_for_a_site_whose_daemons_would_stop(edited, run_pytest):
     folder = edited("slurm.conf: KilWait=30", "DefMemPerCPU=500 -> #")
     status, output = run_pytest(f"--atf-like={folder}", "-k", "test_runs")
-    assert status == 0, output
+    assert (status, "1 passed" in output, "atf: INCOMPLETE" in output) == (1, True, True), output
+    assert "the site's own files would not work" in output
     assert f"{folder}/slurm.conf:11: error: syntax" in output
     assert ": warning: " not in output
 
