@@ -1,8 +1,10 @@
 """Limits: every GRES that a job would get counts against them, and nothing else does."""
 
+import contextlib
+
 import pytest
 
-from atf import NodeShape, Shape, needs
+from atf import NodeShape, Shape, Wrong, needs
 from atf.cluster.shape import SLURMDBD
 
 NODES = NodeShape(
@@ -43,9 +45,15 @@ pytestmark = needs(
     ],
     ids=["exclusive-nodes", "exclusive-types", "types", "types-after-another-gres"],
 )
-def test_limit_counts_all_nodes_and_types_together(cluster, asked):
+def test_limit_counts_all_nodes_and_types_together(cluster, asked, known_defect):
     """A job that stays within a limit on each node and in each type, but not in all, is held."""
-    assert cluster.sbatch(**asked).pending_reason() == OVER_THE_LIMIT
+    job = cluster.sbatch(**asked)
+    with contextlib.suppress(Wrong):
+        job.pending_reason()
+
+    if "exclusive" in asked or "disk" in asked["gres"]:
+        known_defect("job-escapes-gres-limit", shows=job.record.state == "RUNNING")
+    assert job.pending_reason() == OVER_THE_LIMIT
 
 
 def test_gres_with_a_capital_is_among_its_nodes_tres(nodes, known_defect):

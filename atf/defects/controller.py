@@ -210,6 +210,18 @@ DEFECTS = (
         example="test_gres_with_a_capital_is_among_its_nodes_tres",
     ),
     Defect(
+        id="job-escapes-gres-limit",
+        description="An exclusive job, or one that asks for several types after another GRES, "
+        "starts although its GRES, all told, is over a limit.",
+        proof="The changelog of 23.11.5 has the fixes.",
+        first="23.02",
+        last="23.02",
+        fixed_in="23.11.5",
+        traits=None,
+        workaround="A submit filter can refuse such jobs.",
+        example="test_limit_counts_all_nodes_and_types_together",
+    ),
+    Defect(
         id="waiting-job-blames-limit",
         description="A job of --gpus that waits for room blames a limit that it is within.",
         proof="The changelog of 24.05.0 has the fix.",
