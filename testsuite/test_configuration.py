@@ -89,15 +89,31 @@ def test_shares_have_the_type_of_their_gpu(cluster, node):
     ]
 
 
-@pytest.mark.parametrize("option", ["gpus", "gpus_per_node"])
-@needs(
+LINEAR = needs(
     shape=sandbox_of(
         "gpu:2", settings={"SelectType": "select/linear", "SelectTypeParameters": "CR_Memory"}
     ),
     whole_nodes_too=True,
     having={"select/linear": lambda node: node.has_setting("SelectType", "select/linear")},
 )
+UNSUPPORTED = f"unsupported by configured SelectType|{INVALID_GRES}"
+
+
+@pytest.mark.parametrize("option", ["gpus", "gpus_per_node"])
+@LINEAR
 def test_gpu_options_need_cons_tres(cluster, node, option):
     """Under another select plugin the --gpu* options are refused, not ignored."""
-    with pytest.raises(Refused, match=f"unsupported by configured SelectType|{INVALID_GRES}"):
+    with pytest.raises(Refused, match=UNSUPPORTED):
         cluster.srun(node=node, **{option: 1}).started()
+
+
+@LINEAR
+def test_batch_job_of_gpus_needs_cons_tres(cluster, node, known_defect):
+    """The job itself is refused. Under srun, the refusal of its step would look the same."""
+
+    def submit():
+        cluster.sbatch(gpus=1, hold=True, node=node).pending_reason()
+        known_defect("linear-takes-gpu-options", shows=True)
+
+    with pytest.raises(Refused, match=UNSUPPORTED):
+        submit()

@@ -249,6 +249,22 @@ DEFECTS = (
         ),
     ),
     Defect(
+        id="linear-takes-gpu-options",
+        description="select/linear accepts jobs of --gpus, which only select/cons_tres can serve.",
+        proof="The changelog of 24.11.0 has the fix.",
+        first="23.11",
+        last="24.05",
+        fixed_in="24.11.0",
+        traits=None,
+        workaround="Jobs can ask with --gres instead.",
+        example=Example(
+            site("gpu:2", SelectType="select/linear", SelectTypeParameters="CR_Memory"),
+            "sbatch -Q -H --gpus=1 --wrap true && echo taken || echo refused",
+            right="refused",
+            wrong="taken",
+        ),
+    ),
+    Defect(
         id="node-lists-foreign-gres",
         description="A node's GresUsed also lists GRES that only other nodes have.",
         proof="The changelog of 24.05.0 has the fix.",
