@@ -198,11 +198,13 @@ def test_gpus_per_task_on_a_step(allocate, node, typed, known_defect):
 def test_gpus_per_task_of_a_step_overrides_its_jobs(cluster, node, asked, known_defect):
     """In a job of two GPUs for each task, a step of one for each binds each task to its own."""
     job = cluster.sbatch(node=node, ntasks=2, **asked)
-    devices = sorted(task.devices for task in job.step(gpus_per_task=1, ntasks=2).tasks)
+    tasks = job.step(gpus_per_task=1, ntasks=2).tasks
+    told = sorted(len(task.listed(task.device_variable)) for task in tasks)
 
-    known_defect("step-keeps-binding-of-job", shows=sorted(map(len, devices)) == [1, 2])
-    assert [len(each) for each in devices] == [1, 1]
-    assert devices[0] != devices[1]
+    by_the_jobs_count = [2, 2] if node.confines_devices else [1, 2]
+    known_defect("step-keeps-binding-of-job", shows=told == by_the_jobs_count)
+    assert told == [1, 1]
+    assert tasks[0].devices != tasks[1].devices
 
 
 @needs(nodes=3)

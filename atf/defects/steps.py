@@ -5,7 +5,7 @@ from __future__ import annotations
 from atf.defects.case import Case
 from atf.defects.record import Defect, Example, Trait, bound, site
 from atf.rules.held import seen
-from atf.rules.violation import About
+from atf.rules.violation import About, Rule
 from atf.slurm.gres import total
 
 _INHERITS = "srun(1), --gres: a step gets all the GRES that its job asked for."
@@ -40,6 +40,14 @@ def _is_refused_for_too_few(case: Case) -> bool:
     nodes, asked = int(case.request.options.get("nodes", 1)), total(case.request.per_job, "gpu")
     is_few = 1 < nodes <= asked < len(case.given.gpus)
     return case.is_step_refused and _is_overlapping_total(case) and is_few
+
+
+def _is_told_its_jobs_count(case: Case) -> bool:
+    """Only confinement shows it by a rule: a task is told of more GPUs than it may open."""
+    own, jobs = (total(hold.request.per_task, "gpu") for hold in (case.hold, case.job))
+    told = {len(view.listed(view.device_variable)) for view in case.hold.views}
+    is_confined = case.node.confines_devices
+    return case.breaks(Rule.VARIABLES) and is_confined and 0 < own < jobs and told == {jobs}
 
 
 DEFECTS = (
@@ -215,6 +223,7 @@ DEFECTS = (
         first="23.11",
         traits=(Trait.SEVERAL_GPUS,),
         workaround="The step can add --gpu-bind=per_task:N.",
+        symptom=_is_told_its_jobs_count,
         example=Example(
             site("gpu:4"),
             """
