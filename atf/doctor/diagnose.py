@@ -12,6 +12,7 @@ from atf.conf.gresconf import GresConf
 from atf.conf.siteconf import SiteConf, locate
 from atf.conf.slurmconf import SlurmConf
 from atf.doctor import access, cores, defaults, exposure, files, live, machine, running, settings
+from atf.doctor.counts import NO_GPU_LINE
 from atf.doctor.finding import Diagnosis, Finding, merged
 from atf.doctor.live import NOWHERE, Live
 from atf.doctor.loading.examine import load
@@ -75,7 +76,7 @@ def of_local_files(
         return of_files(path, version, programs)
     # A login node may lack gres.conf without the GPU nodes lacking theirs.
     diagnosis = of_files(path, version, programs) if path else Diagnosis("the cluster", version)
-    findings = tuple(finding for finding in diagnosis.findings if finding.id != "no-gpu-line")
+    findings = tuple(finding for finding in diagnosis.findings if finding.id != NO_GPU_LINE.id)
     return dataclasses.replace(diagnosis, findings=findings)
 
 
@@ -113,9 +114,9 @@ def examine(
     as_shown = _with_live_nodes(None, cluster)
     version, site = diagnosis.version or cluster.version, _with_live_nodes(on_file, cluster)
     if on_file:
-        now = list(files.check(site, cluster.version, is_running=True))
-        later = files.check(site, version, _plugins(programs, version), is_running=True)
-        then = now if version == cluster.version else list(later)
+        now = then = list(files.check(site, cluster.version, is_running=True))
+        if version != cluster.version:
+            then = list(files.check(site, version, _plugins(programs, version), is_running=True))
     else:
         now, then = [], list(settings.check(site, version))
     # The nodes' states can confirm or refute only what holds for the running version too.
@@ -203,21 +204,25 @@ def _no_gpus(site: SiteConf) -> str:
     return _NO_GPUS
 
 
+def _are_of(programs: Programs, version: Version) -> bool:
+    return programs.version[:2] == version[:2]
+
+
 def _plugins(programs: Programs | None, version: Version) -> Path | None:
-    return programs.plugin_dir if programs and programs.version[:2] == version[:2] else None
+    return programs.plugin_dir if programs and _are_of(programs, version) else None
 
 
 def _with_loading(
     diagnosis: Diagnosis, site: SiteConf, version: Version, programs: Programs | None
 ) -> Diagnosis:
-    if not programs or programs.version[:2] != version[:2]:
+    if not (programs and _are_of(programs, version)):
         unread = (
             f"the daemons of Slurm {series(version)} are not at hand, so a key or value that stops "
             "them may have gone unnoticed in slurm.conf, cgroup.conf and topology.conf; "
             "--slurm-prefix names their folder"
         )
         return dataclasses.replace(diagnosis, unread=(unread,))
-    errors = [it for it in diagnosis.findings if it.severity == "error" and it.stops_node]
+    errors = [it for it in diagnosis.findings if it.surely_stops_node]
     loading = load(site, programs, broken={name for it in errors for name in it.nodes})
     # Where a rule names the same line, it knows the cause and the cure.
     explained = {it.place for it in errors}

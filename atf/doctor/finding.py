@@ -33,6 +33,10 @@ class Finding:
     defect: str | None = None
     """The known defect of Slurm's that this comes down to."""
 
+    @property
+    def surely_stops_node(self) -> bool:
+        return self.stops_node and self.severity == "error"
+
     def due_to(self, defect: str) -> Finding:
         cause = f"{self.cause.removesuffix('.')} (known defect {defect})."
         return dataclasses.replace(self, cause=cause, defect=defect)

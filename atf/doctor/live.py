@@ -13,6 +13,7 @@ from atf.conf.siteconf import SiteConf
 from atf.conf.slurmconf import NodeLine, Setting, SlurmConf
 from atf.doctor import machine
 from atf.doctor.cores import CORES_PART_SOCKET
+from atf.doctor.counts import NO_GPU_LINE
 from atf.doctor.finding import Finding, Kind
 from atf.slurm import queries
 from atf.slurm.commands import Slurm
@@ -101,7 +102,7 @@ def weigh(findings: Iterable[Finding], site: SiteConf, live: Live) -> Iterator[F
             yield finding
             continue
         nodes = finding.nodes
-        if finding.id == "no-gpu-line" and not site.has_gres_file:
+        if finding.id == NO_GPU_LINE.id and not site.has_gres_file:
             nodes = tuple(name for name in nodes if name in local)  # others may well have one
         if rejected := tuple(filter(live.is_rejected, nodes)):
             # The first speaks for all: Slurm's reasons often differ by the node's name alone.

@@ -110,7 +110,7 @@ def hidden_by_twin(config: pytest.Config) -> list[str]:
     return [
         f"the site's own files would not work: {each.place or each.id}: {each.cause}"
         for each in (findings_of(config) if path(config, "like") else ())
-        if each.severity == "error" and each.stops_node and each.id != NO_GPU_LINE.id
+        if each.surely_stops_node and each.id != NO_GPU_LINE.id
     ]
 
 

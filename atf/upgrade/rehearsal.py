@@ -85,7 +85,7 @@ def of_files(before: Diagnosis, after: Diagnosis) -> Answer:
     """What stops a daemon or a node counts always. Of other faults, only those that are new."""
     answer = Answer("Do the daemons start on these files, and which keys have become defunct?")
     known = {_identity(finding) for finding in before.findings}
-    stoppers = [it for it in after.findings if it.stops_node and it.severity == "error"]
+    stoppers = [it for it in after.findings if it.surely_stops_node]
     new = [it for it in after.findings if _identity(it) not in known or it.id == DEFUNCT.id]
     answer.findings = list(dict.fromkeys([*stoppers, *new]))
     defunct = sum(it.id == DEFUNCT.id for it in new)
