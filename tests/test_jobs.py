@@ -152,7 +152,7 @@ def test_records_of_many_jobs_take_one_query(sandbox):
         jobs = [cluster.srun(gres="mps:10") for _ in range(4)]
         assert happens(lambda: all(job.has_settled for job in jobs), 30)
         asked = sandbox.slurm.queries
-        cluster.roster.start_all(jobs)
+        cluster.group.start_all(jobs)
 
         assert [sum(job.allocation.shares.values()) for job in jobs] == [10] * 4
         assert sandbox.slurm.queries == asked + 1

@@ -226,7 +226,7 @@ def test_skips_after_a_broken_rule(cluster, node):
 def test_devices_leak(cluster, monkeypatch):
     def leak():
         raise Wrong("devices did not come back")
-    monkeypatch.setattr(cluster.roster, "finish", leak)
+    monkeypatch.setattr(cluster.group, "finish", leak)
     raise defects.KnownDefect(harmless)
 """
 

@@ -3,9 +3,9 @@
 import pytest
 
 from atf import Allocation, Node
+from atf.cluster.request import Request
 from atf.rules.history import Hold
 from atf.rules.holds import judge
-from atf.rules.request import Request
 from atf.rules.view import View
 from atf.slurm.records import NodeRecord
 

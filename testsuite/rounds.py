@@ -38,6 +38,10 @@ def free_gpus(node, record):
     return idle_gpus(replace(node, record=record))
 
 
+def trouble_of(node, record):
+    return record.trouble or (None if node.gpus else f"{node} has no gpu in its Gres=")
+
+
 def is_hopeless(reason):
     # Without accounting, 23.11 and 24.05 give this reason for every job that waits.
     return reason != "InvalidAccount" and HOPELESS.fullmatch(reason)
@@ -48,6 +52,7 @@ class Rounds:
         self._cluster, self._provider = cluster, cluster.provider
         self._is_humble = cluster.provider.site.free_gpus
         self._wrong, self._is_right = [], cluster.history.observed.is_right
+        self._passed_over = cluster.history.observed.passed_over
         self._unchecked, self._skipped = defaultdict(list), []
         self._unsent, self._waiting, self._active = {}, {}, {}
         self._is_at_limit = False  # of the jobs that the site lets one user have
@@ -65,7 +70,12 @@ class Rounds:
 
     def could_not_check(self, node, reason):
         self._unchecked[str(reason)].append(node.name)
-        self._cluster.history.observed.busy -= {(node.name, gpu) for gpu in all_gpus(node)}
+        for gpu in all_gpus(node):
+            self._passed_over.pop((node.name, gpu), None)
+
+    def pass_over(self, node, left_out):
+        """Says why those of a node's GPUs that get no judgement have none."""
+        self._passed_over.update({(node.name, gpu): left_out for gpu in all_gpus(node)})
 
     @contextlib.contextmanager
     def visiting(self, node):
@@ -112,7 +122,7 @@ class Rounds:
         """Sends jobs for a while. False if it sent none."""
         begun, before = time.monotonic(), len(self._waiting)
         if self._is_at_limit and not (self._waiting or self._active):
-            self._cluster.roster.finish()
+            self._cluster.group.finish()
             self._is_at_limit = False
         while self._unsent and not self._is_at_limit and time.monotonic() - begun < _LONGEST:
             with ThreadPoolExecutor(_AT_ONCE) as pool:
@@ -139,7 +149,7 @@ class Rounds:
     def _begin(self, nodes, look):
         jobs = {node: self._waiting.pop(node) for node in nodes}
         with contextlib.suppress(CouldNotCheck, Wrong):  # each job raises its own again below
-            self._cluster.roster.start_all(jobs.values())
+            self._cluster.group.start_all(jobs.values())
         for node, job in jobs.items():
             with self.visiting(node):
                 self._active[node] = job.started(), look(node, job)
@@ -160,7 +170,7 @@ class Rounds:
         ids = ",".join(job.id for job in jobs.values())
         rows = {r.id: r for r in queries.queue(provider.slurm, "--states=all", f"--jobs={ids}")}
         records = provider.look_at((node.name for node in jobs), anew=True)
-        taken = neighbours.taken(provider, self._cluster.roster.jobs, records.values())
+        taken = neighbours.taken(provider, self._cluster.group.jobs, records.values())
         given_up = []
         for node, job in list(jobs.items()):
             row, record = rows.get(job.id), records[node.name]
@@ -200,7 +210,7 @@ class Rounds:
 
     def _withdraw(self, jobs):
         if jobs := list(jobs):
-            self._cluster.roster.cancel(jobs)
+            self._cluster.group.cancel(jobs)
 
     def conclude(self):
         __tracebackhide__ = True

@@ -7,13 +7,13 @@ import time
 
 import pytest
 
-from atf import CouldNotCheck, NotApplicable, Wrong
+from atf import NotApplicable, Wrong
 from atf.gpu import promises
 from atf.gpu.asking import together
 from atf.gpu.inspection import Cards, binds_to_sockets, device_files, files_that_open
 from atf.slurm.gres import SHARED
 
-from .rounds import Rounds, free_gpus
+from .rounds import trouble_of
 from .support import all_gpus, due, seen
 
 pytestmark = pytest.mark.atf_every_node
@@ -23,59 +23,8 @@ SLOW_STEP_SECONDS = 20
 
 
 @pytest.fixture
-def rounds(cluster):
-    return Rounds(cluster)
-
-
-@pytest.fixture
 def cards(cluster):
     return Cards(cluster)
-
-
-@pytest.fixture
-def records(cluster):
-    """The selected nodes that have GPUs, or should have, with their state now."""
-    nodes = [node for node in cluster.nodes.values() if node.gpus or has_own_gpu_line(node)]
-    if not nodes:
-        raise NotApplicable("no node with GPUs among those selected")
-    now = cluster.provider.look_at(node.name for node in nodes)
-    expect = cluster.provider.site.expect
-    records = {}
-    for node in nodes:
-        if expect and node.name in expect.out and trouble_of(node, now[node.name]):
-            remark = f"{node} was not checked: it is known to be out ({expect.out[node.name]})"
-            cluster.history.observed.remarks.append(remark)
-        else:
-            records[node] = now[node.name]
-    if not records:
-        raise NotApplicable("all selected GPU nodes are known to be out")
-    return records
-
-
-def has_own_gpu_line(node):
-    return any(line.nodes for line in node.gres_lines("gpu") or ())
-
-
-def trouble_of(node, record):
-    return record.trouble or (None if node.gpus else f"{node} has no gpu in its Gres=")
-
-
-@pytest.fixture
-def wanted(cluster, records, rounds):
-    """How many GPUs to ask of each node that takes jobs. For a busy one it may be 0."""
-    site, counts = cluster.provider.site, {}
-    usable = {node: record for node, record in records.items() if not trouble_of(node, record)}
-    if not usable:
-        raise CouldNotCheck("no selected GPU node takes jobs")
-    for node, record in usable.items():
-        is_reserved = record.is_reserved and not site.reservation
-        if site.free_gpus:
-            counts[node] = 0 if is_reserved else free_gpus(node, record)
-        elif is_reserved:
-            rounds.could_not_check(node, "reserved; to run inside, give --atf-reservation=NAME")
-        else:
-            counts[node] = len(node.gpus)
-    return counts
 
 
 @pytest.mark.atf_reads_only
@@ -125,12 +74,9 @@ def complaints_by_files(tasks):
 def test_every_device_of_every_node_is_given_out_and_shown(cluster, wanted, rounds, cards):
     """On each node, one job has all GPUs, and each of its tasks computes on a different one."""
     observed = cluster.history.observed
-    if cluster.provider.site.free_gpus:
-        observed.busy |= {(node.name, gpu) for node in wanted for gpu in all_gpus(node)}
 
     def look(node, job):
         gpus = job.allocation.gpus
-        observed.busy -= {(node.name, gpu) for gpu in gpus}
         if len(gpus) < wanted[node]:
             missing = sorted(set(all_gpus(node)) - set(gpus))
             rounds.blame(node, missing, f"the controller shows {list(gpus)}")

@@ -35,11 +35,11 @@ def after(act, kind):
 
 def perform(cluster, act):
     """Returns the nodes' records afterwards. Fails the test if a running job did not survive."""
-    running = [job for job in cluster.roster.jobs if job.has_run]
+    running = [job for job in cluster.group.jobs if job.has_run]
     act(cluster.provider.control)
     records = cluster.provider.control.wait_until_registered()
     if lost := [f"{job} is {job.state}" for job in running if job.state != "RUNNING"]:
-        cluster.roster.abandon()  # or their end would pass for a disturbance from outside
+        cluster.group.abandon()  # or their end would pass for a disturbance from outside
         raise Wrong(f"running jobs did not survive: {', '.join(lost)}")
     return records
 

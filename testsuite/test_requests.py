@@ -5,9 +5,9 @@ import re
 import pytest
 
 from atf import Refused, needs
+from atf.cluster.request import Request
 from atf.rules import records
 from atf.rules.history import Hold
-from atf.rules.request import Request
 from atf.slurm.gres import Allocation
 
 from .support import NO_STEP, NO_SUCH_NODE, case, is_refused, sandbox_of, scontrol

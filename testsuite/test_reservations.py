@@ -42,7 +42,7 @@ def reserve(cluster):
         scontrol(cluster, "create", "reservation", *owner, "StartTime=now", "Duration=60", *amounts)
 
     yield reserve
-    cluster.roster.abandon()
+    cluster.group.abandon()
     cluster.slurm.run(["scontrol", "delete", "ReservationName=mine"])
 
 

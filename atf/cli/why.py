@@ -44,7 +44,7 @@ def command(job: str) -> None:
         click.echo(printable(line))
     if "jobs" in config.get("privatedata", ""):
         click.echo("PrivateData may hide other users' jobs from you.")
-    raise SystemExit(any(cause.kind is pending.Kind.UNKNOWN for cause in causes))
+    raise SystemExit(any(cause.kind is pending.CauseKind.UNKNOWN for cause in causes))
 
 
 def _causes(slurm: Slurm, job: JobRecord, config: dict[str, str]) -> list[pending.Cause]:

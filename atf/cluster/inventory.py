@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import cache
 
 from atf.cluster import limits
+from atf.cluster.left_out import LeftOut
 from atf.cluster.node import Node
 from atf.cluster.site import Site
 from atf.conf.siteconf import gres_conf_of
@@ -38,6 +39,15 @@ class Inventory:
     """What the verdict must say about the run as a whole."""
     islands: Callable[[], Sequence[frozenset[str]]] = tuple
     """Sets of nodes within which a job can span several. Empty where any can be combined."""
+    outside: Mapping[str, Node] = field(default_factory=dict)
+    """The GPU nodes that no option leaves out, but that the run cannot use."""
+    left_out: Mapping[str, LeftOut] = field(default_factory=dict)
+    """Why not, for each of them. It also has the nodes of the run that are to stay asleep."""
+
+    @property
+    def gpu_nodes(self) -> dict[str, Node]:
+        """Those that the verdict accounts for. They have GPUs, or should have."""
+        return {name: n for name, n in {**self.nodes, **self.outside}.items() if n.is_gpu_node}
 
     @property
     def max_minutes(self) -> int | None:

@@ -3,7 +3,7 @@
 import enum
 
 
-class Kind(str, enum.Enum):
+class ClusterKind(str, enum.Enum):
     ATTACHED = "attached"
     """Somebody's cluster, which is never changed."""
     SANDBOX = "sandbox"

@@ -132,6 +132,11 @@ class Node:
         return tuple(gpus)
 
     @property
+    def is_gpu_node(self) -> bool:
+        """Whether it has GPUs, or gres.conf has a line for it that says it should."""
+        return bool(self.gpus) or any(line.nodes for line in self.gres_lines("gpu") or ())
+
+    @property
     def gpu_types(self) -> list[str]:
         return list(dict.fromkeys(gpu.type for gpu in self.gpus if gpu.type))
 

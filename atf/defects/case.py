@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from atf.cluster.node import Node
+from atf.cluster.request import Request
 from atf.rules.history import Hold
-from atf.rules.request import Request
 from atf.rules.violation import About, Rule, Violation
 from atf.slurm.gres import Allocation
 

@@ -8,15 +8,23 @@ from collections.abc import Iterable, Iterator
 from atf.cluster.node import Node
 from atf.conf.conffile import Place
 from atf.conf.siteconf import NodeGroup, SiteConf
-from atf.doctor.finding import Finding, Kind
+from atf.doctor.finding import Finding, FindingKind
 from atf.errors import BadInput
 from atf.slurm.releases import supports
 from atf.slurm.version import Version
 
-UNCONFINED = Kind("unconfined", "nothing keeps a job from opening GPUs that it was not given")
-NO_CGROUPS = Kind("cgroup-disabled", "a cgroup plugin with `CgroupPlugin=disabled`: slurmd stops")
-NO_CONSUME = Kind("no-consume", "GPUs marked `no_consume`: any number of jobs hold them at once")
-NO_PARTITION = Kind("no-partition", "a GPU node in no partition that is up: no job can run on it")
+UNCONFINED = FindingKind(
+    "unconfined", "nothing keeps a job from opening GPUs that it was not given"
+)
+NO_CGROUPS = FindingKind(
+    "cgroup-disabled", "a cgroup plugin with `CgroupPlugin=disabled`: slurmd stops"
+)
+NO_CONSUME = FindingKind(
+    "no-consume", "GPUs marked `no_consume`: any number of jobs hold them at once"
+)
+NO_PARTITION = FindingKind(
+    "no-partition", "a GPU node in no partition that is up: no job can run on it"
+)
 
 
 def check(site: SiteConf, version: Version, *, is_running: bool = False) -> Iterator[Finding]:

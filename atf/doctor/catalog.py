@@ -9,15 +9,17 @@ import sys
 from pathlib import Path
 
 from atf import doctor
-from atf.doctor.finding import Kind
+from atf.doctor.finding import FindingKind
 
 _TABLE = re.compile(r"^\| Id \|.*\n(\|.*\n)+", re.MULTILINE)
 
 
-def kinds() -> list[Kind]:
+def kinds() -> list[FindingKind]:
     names = (module.name for module in pkgutil.walk_packages(doctor.__path__, "atf.doctor."))
     values = (value for name in names for value in vars(importlib.import_module(name)).values())
-    return sorted({value for value in values if isinstance(value, Kind)}, key=lambda kind: kind.id)
+    return sorted(
+        {value for value in values if isinstance(value, FindingKind)}, key=lambda kind: kind.id
+    )
 
 
 def with_table(page: str) -> str:

@@ -7,19 +7,19 @@ from collections.abc import Iterator
 from atf.conf.gresconf import GresLine
 from atf.conf.siteconf import NodeGroup, SiteConf
 from atf.conf.slurmconf import Topology
-from atf.doctor.finding import Finding, Kind
+from atf.doctor.finding import Finding, FindingKind
 from atf.slurm.gres import SHARED
 from atf.slurm.releases import series, since, supports
 from atf.slurm.version import Version
 
-CORES_SYNTAX = Kind("cores-syntax", "`Cores=` is no list of numbers")
-CORES_OUT_OF_RANGE = Kind(
+CORES_SYNTAX = FindingKind("cores-syntax", "`Cores=` is no list of numbers")
+CORES_OUT_OF_RANGE = FindingKind(
     "cores-out-of-range", "thread numbers in `Cores=`: ignored, or the node is invalid"
 )
-CORES_PART_SOCKET = Kind(
+CORES_PART_SOCKET = FindingKind(
     "cores-part-socket", "`Cores=` is not made of whole sockets: newer releases reject the node"
 )
-CORES_SOME_SOCKETS = Kind(
+CORES_SOME_SOCKETS = FindingKind(
     "cores-some-sockets",
     "`Cores=` is neither one socket nor all: the newest releases reject the node",
 )

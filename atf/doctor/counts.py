@@ -9,22 +9,28 @@ from collections.abc import Iterator
 from atf.conf.gresconf import GresLine
 from atf.conf.siteconf import NodeGroup, SiteConf
 from atf.doctor import shares
-from atf.doctor.finding import TOO_FEW, Finding, Kind
+from atf.doctor.finding import TOO_FEW, Finding, FindingKind
 from atf.doctor.lines import LINE_IGNORED, MIXED_TYPES
 from atf.doctor.shares import TYPE_MISMATCH
 from atf.slurm.gres import SHARED
 
-BAD_GRES = Kind("bad-gres", "an item of `Gres=` that Slurm cannot read: jobs are refused")
-NOT_IN_GRESTYPES = Kind("not-in-grestypes", "a resource missing from `GresTypes`: jobs are refused")
-NAME_CASE = Kind("name-case", "`Name=GPU` and the like: Slurm minds the case")
-NOT_DECLARED = Kind(
+BAD_GRES = FindingKind("bad-gres", "an item of `Gres=` that Slurm cannot read: jobs are refused")
+NOT_IN_GRESTYPES = FindingKind(
+    "not-in-grestypes", "a resource missing from `GresTypes`: jobs are refused"
+)
+NAME_CASE = FindingKind("name-case", "`Name=GPU` and the like: Slurm minds the case")
+NOT_DECLARED = FindingKind(
     "not-declared", "GPUs or shares in gres.conf, but not in `Gres=`: jobs are refused"
 )
-NO_GPU_LINE = Kind("no-gpu-line", "GPUs in `Gres=`, and no line in gres.conf: the node is invalid")
-NO_FILE = Kind("no-file", "`Name=gpu` without `File=`: the node is invalid")
-TOO_FEW_FILES = Kind("too-few-files", "fewer devices than `Gres=` promises: the node is invalid")
-UNUSED_GPUS = Kind("unused-gpus", "more devices than `Gres=` promises: no job gets the rest")
-GPU_ORDER = Kind(
+NO_GPU_LINE = FindingKind(
+    "no-gpu-line", "GPUs in `Gres=`, and no line in gres.conf: the node is invalid"
+)
+NO_FILE = FindingKind("no-file", "`Name=gpu` without `File=`: the node is invalid")
+TOO_FEW_FILES = FindingKind(
+    "too-few-files", "fewer devices than `Gres=` promises: the node is invalid"
+)
+UNUSED_GPUS = FindingKind("unused-gpus", "more devices than `Gres=` promises: no job gets the rest")
+GPU_ORDER = FindingKind(
     "gpu-order", "types in another order than their devices: jobs are pointed at other cards"
 )
 

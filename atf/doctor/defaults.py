@@ -11,19 +11,21 @@ from atf.cluster.node import Node
 from atf.conf.conffile import Place
 from atf.conf.siteconf import NodeGroup, SiteConf
 from atf.conf.slurmconf import Record
-from atf.doctor.finding import Finding, Kind
+from atf.doctor.finding import Finding, FindingKind
 from atf.doctor.settings import select_type
 from atf.slurm.gres import total
 from atf.slurm.records import NodeRecord
 from atf.slurm.version import Version
 
-TOO_LARGE = Kind(
+TOO_LARGE = FindingKind(
     "default-too-large",
     "a default for memory or CPUs that refuses a plain GPU job, or leaves GPUs idle beside it",
 )
-NO_DEFAULT = Kind("no-memory-default", "no default for memory: one job takes all of a node's")
-NO_MEMORY = Kind("no-real-memory", "no `RealMemory`: the node has 1 MB to hand out")
-FEW_CPUS = Kind("too-few-cpus", "fewer cores than GPUs: some GPUs are never used at once")
+NO_DEFAULT = FindingKind(
+    "no-memory-default", "no default for memory: one job takes all of a node's"
+)
+NO_MEMORY = FindingKind("no-real-memory", "no `RealMemory`: the node has 1 MB to hand out")
+FEW_CPUS = FindingKind("too-few-cpus", "fewer cores than GPUs: some GPUs are never used at once")
 
 _PLAIN = "a job that asks only for --gres=gpu:1"
 

@@ -55,7 +55,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Kind:
+class FindingKind:
     """What a check can find. docs/doctor.md lists those that stand at the top of a module here."""
 
     id: str
@@ -73,7 +73,7 @@ class Kind:
         return dataclasses.replace(self.error(place, cause, fix, sure=sure), stops_node=True)
 
 
-SYNTAX = Kind("syntax", "a line or key that Slurm cannot read: daemons do not start")
+SYNTAX = FindingKind("syntax", "a line or key that Slurm cannot read: daemons do not start")
 
 
 def merged(findings: Iterable[Finding]) -> tuple[Finding, ...]:

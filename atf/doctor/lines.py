@@ -8,23 +8,29 @@ from collections.abc import Iterator
 from atf.conf.gresconf import ENV_FLAGS, FLAGS, VENDOR_FLAGS, GresLine
 from atf.conf.siteconf import NodeGroup
 from atf.defects import find
-from atf.doctor.finding import Finding, Kind
+from atf.doctor.finding import Finding, FindingKind
 from atf.slurm.gres import SHARED
 from atf.slurm.version import Version
 
-FILE_KEYS = Kind("file-keys", "`MultipleFiles=` with one file, or beside `File=`: slurmd stops")
-COUNT_AND_FILES = Kind("count-and-files", "`Count=` is not the number of files: slurmd stops")
-FLAG_CONFLICT = Kind("env-flags", "`Flags=` that contradict each other: slurmd stops")
-UNKNOWN_FLAG = Kind("unknown-flag", "a flag that Slurm passes over")
-NO_GPU_VARIABLES = Kind(
+FILE_KEYS = FindingKind(
+    "file-keys", "`MultipleFiles=` with one file, or beside `File=`: slurmd stops"
+)
+COUNT_AND_FILES = FindingKind(
+    "count-and-files", "`Count=` is not the number of files: slurmd stops"
+)
+FLAG_CONFLICT = FindingKind("env-flags", "`Flags=` that contradict each other: slurmd stops")
+UNKNOWN_FLAG = FindingKind("unknown-flag", "a flag that Slurm passes over")
+NO_GPU_VARIABLES = FindingKind(
     "no-gpu-variables", "`Flags=` that leave jobs without `CUDA_VISIBLE_DEVICES`"
 )
-MIXED_FILES = Kind("mixed-files", "only some of a node's lines have `File=`: slurmd stops")
-MIXED_TYPES = Kind("mixed-types", "only some of a node's GPUs have a type: slurmd stops")
-DUPLICATE_LINE = Kind("duplicate-line", "two lines with nothing to tell them apart: slurmd stops")
-DUPLICATE_FILE = Kind("duplicate-file", "a device named twice: slurmd stops")
-LINKS = Kind("links", "`Links=` that does not fit the node's GPUs")
-LINE_IGNORED = Kind("line-ignored", "a line of gres.conf without effect")
+MIXED_FILES = FindingKind("mixed-files", "only some of a node's lines have `File=`: slurmd stops")
+MIXED_TYPES = FindingKind("mixed-types", "only some of a node's GPUs have a type: slurmd stops")
+DUPLICATE_LINE = FindingKind(
+    "duplicate-line", "two lines with nothing to tell them apart: slurmd stops"
+)
+DUPLICATE_FILE = FindingKind("duplicate-file", "a device named twice: slurmd stops")
+LINKS = FindingKind("links", "`Links=` that does not fit the node's GPUs")
+LINE_IGNORED = FindingKind("line-ignored", "a line of gres.conf without effect")
 
 _HIDING = find("flags-hide-device-variables")
 

@@ -14,19 +14,19 @@ from atf.conf.slurmconf import NodeLine, Setting, SlurmConf
 from atf.doctor import machine
 from atf.doctor.cores import CORES_PART_SOCKET
 from atf.doctor.counts import NO_GPU_LINE
-from atf.doctor.finding import Finding, Kind
+from atf.doctor.finding import Finding, FindingKind
 from atf.slurm import queries
 from atf.slurm.commands import Slurm
 from atf.slurm.gres import SHARED, Gres
 from atf.slurm.records import NodeRecord
 from atf.slurm.version import Version
 
-NOT_APPLIED = Kind(
+NOT_APPLIED = FindingKind(
     "not-applied", "GPUs, types or shares in the files that the running controller does not have"
 )
-GRES_REJECTED = Kind("gres-rejected", "a GPU node is invalid, and the files do not show why")
-NODE_SILENT = Kind("node-silent", "a GPU node does not answer")
-NODE_OUT = Kind("node-out", "a GPU node is drained or down")
+GRES_REJECTED = FindingKind("gres-rejected", "a GPU node is invalid, and the files do not show why")
+NODE_SILENT = FindingKind("node-silent", "a GPU node does not answer")
+NODE_OUT = FindingKind("node-out", "a GPU node is drained or down")
 
 NOWHERE = Place(Path("the controller"), 0)
 """The place of what is known from the controller and not from a file."""
@@ -172,7 +172,7 @@ def _state(record: NodeRecord) -> str:
     return record.fields["State"] + (f": {reason.strip()}" if reason else "")
 
 
-def _reading(record: NodeRecord) -> tuple[Kind, str, str]:
+def _reading(record: NodeRecord) -> tuple[FindingKind, str, str]:
     reason = record.fields.get("Reason", "")
     resume = "`scontrol update NodeName=... State=RESUME`"
     if "socket boundaries" in reason:

@@ -13,16 +13,16 @@ from pathlib import Path
 
 from atf.conf.gresconf import GresLine
 from atf.conf.siteconf import NodeGroup, SiteConf
-from atf.doctor.finding import Finding, Kind
+from atf.doctor.finding import Finding, FindingKind
 from atf.sandbox.network import own_address
 from atf.slurm.releases import supports
 from atf.slurm.version import Version
 
-FILE_MISSING = Kind("file-missing", "a device that does not exist: slurmd waits, then stops")
-FILE_NOT_DEVICE = Kind(
+FILE_MISSING = FindingKind("file-missing", "a device that does not exist: slurmd waits, then stops")
+FILE_NOT_DEVICE = FindingKind(
     "file-not-device", "a plain file as a GPU: jobs get no `CUDA_VISIBLE_DEVICES`"
 )
-AUTODETECT_UNAVAILABLE = Kind(
+AUTODETECT_UNAVAILABLE = FindingKind(
     "autodetect-unavailable", "`AutoDetect=` that this release or build lacks"
 )
 

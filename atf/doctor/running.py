@@ -8,12 +8,14 @@ from collections.abc import Collection, Iterator
 from atf.cluster import limits
 from atf.cluster.node import Node
 from atf.doctor import access, defaults
-from atf.doctor.finding import Finding, Kind
+from atf.doctor.finding import Finding, FindingKind
 from atf.doctor.live import Live
 from atf.slurm.gres import total
 from atf.waits import pending
 
-STRANDED = Kind("stranded-gpus", "idle GPUs beside which no CPU or memory is free, at this moment")
+STRANDED = FindingKind(
+    "stranded-gpus", "idle GPUs beside which no CPU or memory is free, at this moment"
+)
 
 
 def check(live: Live, on_file: Collection[str]) -> Iterator[Finding]:

@@ -9,23 +9,25 @@ from atf.conf.gresconf import AutoDetect
 from atf.conf.siteconf import SiteConf
 from atf.conf.slurmconf import SlurmConf
 from atf.doctor.counts import NOT_IN_GRESTYPES
-from atf.doctor.finding import Finding, Kind
+from atf.doctor.finding import Finding, FindingKind
 from atf.doctor.lines import LINE_IGNORED
 from atf.slurm import hostlist
 from atf.slurm.gres import SHARED
 from atf.slurm.releases import has_plugin, series, since, supports
 from atf.slurm.version import Version
 
-SELECT_TYPE = Kind(
+SELECT_TYPE = FindingKind(
     "select-type", "a `SelectType` that this release lacks, or that cannot hand out GPUs or shares"
 )
-TOO_NEW = Kind("too-new", "an option of a later release: daemons do not start")
-MPS_AND_SHARD = Kind(
+TOO_NEW = FindingKind("too-new", "an option of a later release: daemons do not start")
+MPS_AND_SHARD = FindingKind(
     "mps-and-shard", "both kinds of share in `GresTypes`: jobs get no `CUDA_VISIBLE_DEVICES`"
 )
-DUPLICATE_NODE = Kind("duplicate-node", "a node defined twice: slurmctld stops")
-TWO_DETECTIONS = Kind("autodetect-conflict", "two values of `AutoDetect=` for a node: slurmd stops")
-UNKNOWN_NODE = Kind("unknown-node", "a line of gres.conf for nodes that slurm.conf lacks")
+DUPLICATE_NODE = FindingKind("duplicate-node", "a node defined twice: slurmctld stops")
+TWO_DETECTIONS = FindingKind(
+    "autodetect-conflict", "two values of `AutoDetect=` for a node: slurmd stops"
+)
+UNKNOWN_NODE = FindingKind("unknown-node", "a line of gres.conf for nodes that slurm.conf lacks")
 
 CONS_TRES = "select/cons_tres"
 _PARAMETERS = (

@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from atf.conf.siteconf import NodeGroup
-from atf.doctor.finding import TOO_FEW, Finding, Kind
+from atf.doctor.finding import TOO_FEW, Finding, FindingKind
 
-SHARES_WITHOUT_GPU = Kind(
+SHARES_WITHOUT_GPU = FindingKind(
     "shares-without-gpu", "`mps` or `shard` on a node without GPUs: slurmd stops"
 )
-SHARE_COUNT = Kind(
+SHARE_COUNT = FindingKind(
     "share-count", "the two files' share counts differ: slurmd stops, or shares go unused"
 )
-SHARE_FILE = Kind("share-file", "shares on a device that is no GPU of the node: it is invalid")
-SHARE_GAP = Kind("share-gap", "shares on a later GPU only: jobs are pointed at another card")
-TYPE_MISMATCH = Kind("type-mismatch", "the two files' types differ: the node is invalid")
+SHARE_FILE = FindingKind(
+    "share-file", "shares on a device that is no GPU of the node: it is invalid"
+)
+SHARE_GAP = FindingKind("share-gap", "shares on a later GPU only: jobs are pointed at another card")
+TYPE_MISMATCH = FindingKind("type-mismatch", "the two files' types differ: the node is invalid")
 
 
 def check(group: NodeGroup, name: str) -> Iterator[Finding]:

@@ -9,11 +9,11 @@ from typing import NamedTuple
 from allpairspy import AllPairs
 
 from atf.cluster.node import Node
+from atf.cluster.request import Request
 from atf.cluster.shape import NodeShape, Shape
 from atf.explore.operations import Operation, Verb, job_name
 from atf.explore.shipped import SHIPPED
 from atf.rules import demand
-from atf.rules.request import Request
 from atf.slurm.releases import OLDEST, supports
 from atf.slurm.version import Version
 

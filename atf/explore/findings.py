@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from atf.cluster.request import Request
 from atf.errors import AtfError
 from atf.explore import standalone
 from atf.explore.contrast import driving_layout
@@ -15,7 +16,6 @@ from atf.explore.layout import Layout
 from atf.explore.operations import Operation, Verb
 from atf.explore.shrink import Scenario, shrink
 from atf.explore.symptoms import Symptom, symptom_of
-from atf.rules.request import Request
 from atf.rules.violation import Violation
 from atf.slurm.version import Version
 

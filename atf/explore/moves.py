@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 from atf.cluster.node import Node
+from atf.cluster.request import Request
 from atf.explore.driver import Driver
 from atf.explore.operations import BEGINNINGS, RESTARTS, Operation, Verb, job_name
 from atf.explore.stage import Running
 from atf.rules.history import Hold
-from atf.rules.request import Request
 
 _T = TypeVar("_T")
 

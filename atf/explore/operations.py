@@ -8,7 +8,7 @@ import string
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from atf.rules.request import Request
+from atf.cluster.request import Request
 
 
 class Verb(enum.Enum):

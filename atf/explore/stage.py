@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from atf.cluster.polling import ticks
+from atf.cluster.request import Request
 from atf.errors import BadInput, CouldNotCheck
 from atf.explore import commands
 from atf.explore.console import Console
@@ -15,7 +16,6 @@ from atf.explore.events import Event
 from atf.explore.tasks import Tasks
 from atf.rules import counts, fits, history
 from atf.rules.history import Hold
-from atf.rules.request import Request
 from atf.rules.violation import Rule, Violation
 from atf.sandbox.provider import Sandbox
 from atf.slurm.commands import stop

@@ -17,7 +17,7 @@ from atf.functions.context import Module
 from atf.functions.waiting import repeat_until
 from atf.sandbox.files import user_name
 from atf.sandbox.provider import Sandbox
-from atf.slurm.answers import Kind
+from atf.slurm.answers import AnswerKind
 from atf.slurm.commands import CommandTimeout, Result, Slurm, stop
 from atf.slurm.environment import CONNECTION, scrubbed
 
@@ -140,10 +140,10 @@ def _require_rights_of(user: str | None, module: Module) -> None:
 def _require_an_answer(module: Module, result: Result) -> None:
     answer = result.answer
     if _SLURM_COMPLAINS.search(answer.text):
-        if answer.kind is Kind.NOT_ANSWERED:
+        if answer.kind is AnswerKind.NOT_ANSWERED:
             raise NotAnswered(f"the controller does not answer: {result}")
         # In a sandbox, the limits are the test's own.
-        if answer.kind is Kind.FORBIDDEN and not module.session.builds_shapes:
+        if answer.kind is AnswerKind.FORBIDDEN and not module.session.builds_shapes:
             raise answer.error(f"`{result.argv[-1]}`")
 
 

@@ -17,7 +17,7 @@ from atf.rules.observations import Card
 
 if TYPE_CHECKING:
     from atf.jobs.cluster import Cluster
-    from atf.jobs.holder import Holder
+    from atf.jobs.job_or_step import JobOrStep
     from atf.jobs.task import Task
 
 _T = TypeVar("_T")
@@ -61,7 +61,7 @@ class Cards:
         self._cluster = cluster
         self._observed = cluster.history.observed
 
-    def check(self, *holders: Holder, reach: bool = False, sockets: bool = False) -> list[Grant]:
+    def check(self, *holders: JobOrStep, reach: bool = False, sockets: bool = False) -> list[Grant]:
         """Raises Wrong unless all tasks of these jobs or steps have the cards they were granted.
 
         Returns nothing for a task whose cards cannot be asked, and has the verdict say so.
@@ -126,7 +126,7 @@ class Cards:
         self._record(grant)
         if troubles := "; ".join(promises.card_faults(grant)):
             may_be_crowded = (task.percentage or task.shards) and _CROWDED.search(troubles)
-            if may_be_crowded and self._cluster.roster.visitors([node.name]):
+            if may_be_crowded and self._cluster.group.visitors([node.name]):
                 raise CouldNotCheck(f"{who} shares {node} with other people's jobs, and {troubles}")
         elif gpus and not any(promises.mps_faults(grant)):
             self._note_gaps(grant, reach=reach)

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 
 from atf.cluster.node import Node
 from atf.cluster.provider import Provider
+from atf.cluster.request import Option, Request
 from atf.jobs import submit
+from atf.jobs.group import JobGroup
 from atf.jobs.job import Job
-from atf.jobs.roster import Roster
 from atf.rules.history import History
-from atf.rules.request import Option, Request
 from atf.slurm.commands import Slurm
 from atf.slurm.version import Version
 
@@ -26,7 +26,7 @@ class Cluster:
 
     def __init__(self, provider: Provider) -> None:
         self.provider = provider
-        self.roster = Roster(provider)
+        self.group = JobGroup(provider)
 
     @property
     def slurm(self) -> Slurm:
@@ -44,27 +44,27 @@ class Cluster:
 
     @property
     def history(self) -> History:
-        return self.roster.history
+        return self.group.history
 
     def sbatch(
         self, *, inside: Job | None = None, as_typed: bool = False, **options: Option
     ) -> Job:
         """Submits a batch job, from the script of the job `inside` if one is given."""
-        return submit.batch(self.roster, Request.of(**options), inside, as_typed=as_typed)
+        return submit.batch(self.group, Request.of(**options), inside, as_typed=as_typed)
 
     def srun(self, *, as_typed: bool = False, **options: Option) -> Job:
-        return submit.interactive(self.roster, "srun", Request.of(**options), as_typed=as_typed)
+        return submit.interactive(self.group, "srun", Request.of(**options), as_typed=as_typed)
 
     def salloc(self, *, as_typed: bool = False, **options: Option) -> Job:
-        return submit.interactive(self.roster, "salloc", Request.of(**options), as_typed=as_typed)
+        return submit.interactive(self.group, "salloc", Request.of(**options), as_typed=as_typed)
 
     def array(self, count: int, /, **options: Option) -> list[Job]:
         """Submits a job array, and returns its elements."""
-        return submit.array(self.roster, count, Request.of(**options))
+        return submit.array(self.group, count, Request.of(**options))
 
     def heterogeneous(self, *components: Mapping[str, Option]) -> list[Job]:
         """Submits a heterogeneous batch job, and returns its components. They end together."""
-        return submit.heterogeneous(self.roster, [Request.of(**each) for each in components])
+        return submit.heterogeneous(self.group, [Request.of(**each) for each in components])
 
     def __enter__(self) -> Cluster:
         return self
@@ -72,6 +72,6 @@ class Cluster:
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         try:
             if error is None:
-                self.roster.finish()
+                self.group.finish()
         finally:
-            self.roster.abandon()
+            self.group.abandon()

@@ -11,16 +11,16 @@ import time
 from collections.abc import Callable
 
 from atf.cluster.polling import ticks
+from atf.cluster.request import Option, Request
 from atf.errors import BadInput, CouldNotCheck, Excused, NotApplicable, Wrong
 from atf.jobs import neighbours
 from atf.jobs.gate import Gate
-from atf.jobs.holder import ANSWER_TIMEOUT, Company, Holder
+from atf.jobs.job_or_step import ANSWER_TIMEOUT, Group, JobOrStep
 from atf.jobs.queue_watch import QueueWatch
 from atf.jobs.state import Phase
 from atf.jobs.step import Step
 from atf.jobs.task import Task
 from atf.rules.history import Hold
-from atf.rules.request import Option, Request
 from atf.slurm import answers, queries
 from atf.slurm.gres import Allocation
 from atf.slurm.records import JobRecord
@@ -29,13 +29,13 @@ _EXACT_BY_CPUS = "an --exact implied by --cpus-per-task"
 _TOO_MANY_JOBS = re.compile(r"MaxSubmitJob|GrpSubmitJob")
 
 
-class Job(Holder):
+class Job(JobOrStep):
     """Made by `Cluster.sbatch`, `srun` or `salloc`. It holds what it gets until it is released."""
 
     def __init__(
-        self, company: Company, command: str, request: Request, gate: Gate, *, as_typed: bool
+        self, group: Group, command: str, request: Request, gate: Gate, *, as_typed: bool
     ) -> None:
-        super().__init__(company, request, gate)
+        super().__init__(group, request, gate)
         self.command = command
         """`sbatch`, `srun` or `salloc`."""
         self.as_typed = as_typed
@@ -46,10 +46,10 @@ class Job(Holder):
         self.noted: int | None = None
         """The place of its command in the history."""
         self.last_record: JobRecord | None = None
-        self._slurm = company.provider.slurm
+        self._slurm = group.provider.slurm
         self._seen_running = 0.0
-        self._endings_before = company.endings
-        self._watch = QueueWatch(company, self)
+        self._endings_before = group.endings
+        self._watch = QueueWatch(group, self)
 
     @property
     def id(self) -> str:
@@ -87,7 +87,7 @@ class Job(Holder):
 
     def pending_reason(self) -> str:
         """Why the job waits, once the scheduler has said. Raises Wrong if it does not wait."""
-        for _ in ticks(self._company.provider.site.queue_wait, first=0.05, longest=1):
+        for _ in ticks(self._group.provider.site.queue_wait, first=0.05, longest=1):
             record = self.record
             if record.state != "PENDING":
                 raise Wrong(f"{self} should wait, but is {record.state}")
@@ -102,10 +102,10 @@ class Job(Holder):
             # One task a node. Left to itself, srun starts as many as fill the job's CPUs.
             nodes = request.options.get("nodes", str(len(self.allocations)))
             request = request.with_defaults({"ntasks": nodes})
-        request = request.with_defaults(self._company.provider.site.container)
+        request = request.with_defaults(self._group.provider.site.container)
         if "cpus" in options and not self.started().holds[0].node.supports(_EXACT_BY_CPUS):
             request = request.with_defaults({"exact": ""})
-        self.steps.append(Step(self._company, self.started(), request, self.steps))
+        self.steps.append(Step(self._group, self.started(), request, self.steps))
         return self.steps[-1]
 
     def work(self) -> list[Task]:
@@ -115,13 +115,13 @@ class Job(Holder):
     def release(self, exit_code: int = 0) -> None:
         """Ends the job's steps, lets its script exit, and waits until the job has ended."""
         if self.started().phase in (Phase.HOLDING, Phase.SUSPENDED):
-            self._company.before_ending(["scancel", self.id])
-            self._company.release([self], exit_code)
+            self._group.before_ending(["scancel", self.id])
+            self._group.release([self], exit_code)
 
     def cancel(self) -> None:
         """Calls scancel, and waits until the job has ended."""
-        self._company.before_ending(["scancel", self.id])
-        self._company.cancel([self])
+        self._group.before_ending(["scancel", self.id])
+        self._group.cancel([self])
 
     def suspend(self) -> None:
         """Needs an operator's rights; without them the test is skipped."""
@@ -135,7 +135,7 @@ class Job(Holder):
     def requeue(self) -> None:
         """Sends a batch job of `requeue=True` back to the queue, where it stays held."""
         self.started()
-        self._company.before_ending(None)
+        self._group.before_ending(None)
         for holder in (*self.steps, self):
             holder.leave(Phase.ABANDONED)
         self._control("requeuehold")
@@ -157,7 +157,7 @@ class Job(Holder):
                 if record.state != "SUSPENDED":  # which keeps its devices
                     self.disown()
                 self.phase = self.phase.to(Phase.PREEMPTED)
-                self._company.before_ending(None)
+                self._group.before_ending(None)
                 return self
         raise Wrong(f"{self} should have been preempted, but is {record.state}")
 
@@ -172,7 +172,7 @@ class Job(Holder):
 
     def identify(self, job_id: str) -> None:
         if self.known_id is None and self.noted is not None:
-            self._company.history.annotate(self.noted, f"job {job_id}")
+            self._group.history.annotate(self.noted, f"job {job_id}")
         self.known_id = self.known_id or job_id
 
     def find_record(self) -> JobRecord | None:
@@ -191,23 +191,23 @@ class Job(Holder):
             self._seen_running = asked
 
     def turned_away(self, answer: answers.Answer) -> None:
-        if answer.kind is answers.Kind.NOT_ANSWERED and self.relaunch and not self.known_id:
+        if answer.kind is answers.AnswerKind.NOT_ANSWERED and self.relaunch and not self.known_id:
             relaunch, self.relaunch = self.relaunch, None
             return relaunch()
-        provider = self._company.provider
+        provider = self._group.provider
         expect, said = provider.site.expect, answer.text
         if expect and (policy := expect.barring(self.request.options, said)):
             raise Excused(
                 f"{expect.path.name} says that the site refuses {policy}. Slurm said: {said}"
             )
-        limit = _TOO_MANY_JOBS.search(said) if answer.kind is answers.Kind.FORBIDDEN else None
-        if limit and neighbours.fill_the_users_limit(provider, self._company.jobs):
+        limit = _TOO_MANY_JOBS.search(said) if answer.kind is answers.AnswerKind.FORBIDDEN else None
+        if limit and neighbours.fill_the_users_limit(provider, self._group.jobs):
             raise Excused(f"needs more jobs at once than MaxSubmitJobs allows. Slurm said: {said}")
         return super().turned_away(answer)
 
     def _control(self, verb: str) -> None:
         argv = ["scontrol", verb, self.started().id]
-        self._company.history.note(argv)
+        self._group.history.note(argv)
         result = self._slurm.run(argv)
         if not result.ok and "permission denied" in result.stderr + result.stdout:
             raise NotApplicable(f"this user may not {verb} jobs")
@@ -215,7 +215,7 @@ class Job(Holder):
             raise CouldNotCheck(str(result))
 
     def _wait(self, *, until_waiting: bool) -> bool:
-        self._watch = QueueWatch(self._company, self)
+        self._watch = QueueWatch(self._group, self)
         return super()._wait(until_waiting=until_waiting)
 
     def _is_held_back(self, waited: float) -> bool:
@@ -225,7 +225,7 @@ class Job(Holder):
             return False
         # A reason from before the test last freed something says nothing about now.
         return self._watch.finds_no_room(record, waited) and (
-            self._watch.has_seen_a_pass or self._endings_before == self._company.endings
+            self._watch.has_seen_a_pass or self._endings_before == self._group.endings
         )
 
     def _complaint(self) -> str | None:
@@ -234,7 +234,7 @@ class Job(Holder):
 
     def _record_start(self, tasks: list[Task]) -> list[Hold]:
         self.identify(tasks[0].env["SLURM_JOB_ID"])
-        provider = self._company.provider
+        provider = self._group.provider
         provider.queue_patience.regain()
         provider.has_run_a_job = True
         if self._is_dismissed:  # it may be gone by now, and only had to run

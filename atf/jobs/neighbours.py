@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from atf.cluster import sweep
 from atf.cluster.provider import Provider
-from atf.jobs.holder import Holder
+from atf.jobs.job_or_step import JobOrStep
 from atf.jobs.state import HAS_DEVICES, Phase
 from atf.slurm import hostlist, queries
 from atf.slurm.records import NodeRecord
@@ -15,7 +15,9 @@ from atf.slurm.records import NodeRecord
 _NOT_QUIET = frozenset({"COMPLETING", "POWERING_DOWN", "REBOOT_ISSUED", "REBOOT_REQUESTED"})
 
 
-def taken(provider: Provider, ours: Sequence[Holder], records: Iterable[NodeRecord]) -> list[str]:
+def taken(
+    provider: Provider, ours: Sequence[JobOrStep], records: Iterable[NodeRecord]
+) -> list[str]:
     """Those of these nodes that are taken by anything but the test's running jobs."""
     cpus: Counter[str] = Counter()
     for job in ours:
@@ -34,7 +36,7 @@ def taken(provider: Provider, ours: Sequence[Holder], records: Iterable[NodeReco
 
 
 def visitors(
-    provider: Provider, ours: Sequence[Holder], nodes: Sequence[str], *, lately: bool = False
+    provider: Provider, ours: Sequence[JobOrStep], nodes: Sequence[str], *, lately: bool = False
 ) -> list[str]:
     """The ids of other jobs on these nodes; `lately`, also of those that came and went.
 
@@ -61,7 +63,7 @@ def visitors(
     return ["(hidden by PrivateData)"] * bool(busy)
 
 
-def fill_the_users_limit(provider: Provider, ours: Sequence[Holder]) -> bool:
+def fill_the_users_limit(provider: Provider, ours: Sequence[JobOrStep]) -> bool:
     """Whether the test's jobs are all that count against a limit of its user's."""
     names = {job.gate.name for job in ours}
     rows = sweep.own_jobs(provider.slurm)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from atf.errors import CouldNotCheck, Forbidden, NotApplicable, Wrong
 from atf.jobs import neighbours
-from atf.jobs.holder import Company, Holder
+from atf.jobs.job_or_step import Group, JobOrStep
 from atf.jobs.state import Phase
 from atf.slurm import hostlist, queries
 from atf.slurm.records import FINAL_STATES, JobRecord, NodeRecord
@@ -18,17 +18,17 @@ _LAUNCH_TIMEOUT = 60
 # The first may have begun before the nodes were quiet. The second saw them as they are.
 _DECISIVE_PASSES = 2
 _CURES = {
-    pending.Kind.BUSY: "--atf-queue-wait allows a longer wait.",
-    pending.Kind.RESERVED: "To run inside it, give --atf-reservation={0.reservation}.",
-    pending.Kind.LIMIT: "Try another --atf-account or --atf-qos, or end your other jobs.",
+    pending.CauseKind.BUSY: "--atf-queue-wait allows a longer wait.",
+    pending.CauseKind.RESERVED: "To run inside it, give --atf-reservation={0.reservation}.",
+    pending.CauseKind.LIMIT: "Try another --atf-account or --atf-qos, or end your other jobs.",
 }
 
 
 class QueueWatch:
     """One wait for one job. The test is blocked meanwhile, so none of its jobs is going to end."""
 
-    def __init__(self, company: Company, job: Holder) -> None:
-        self._job, self._ours, self._provider = job, company.jobs, company.provider
+    def __init__(self, group: Group, job: JobOrStep) -> None:
+        self._job, self._ours, self._provider = job, group.jobs, group.provider
         self._evaluations: list[str] = []
         self._left_queue_at: float | None = None
 
@@ -70,7 +70,7 @@ class QueueWatch:
             self._evaluations.clear()
         if reason.startswith("ReqNodeNotAvail") and not is_ours:
             causes = self._causes(record, states)
-            if all(cause.kind is pending.Kind.RESERVED for cause in causes):
+            if all(cause.kind is pending.CauseKind.RESERVED for cause in causes):
                 raise CouldNotCheck(f"{said}. {_told(causes)}")
         if waited > provider.queue_patience.seconds:
             provider.queue_patience.lose()

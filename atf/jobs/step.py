@@ -5,12 +5,12 @@ from __future__ import annotations
 import shlex
 from collections.abc import Sequence
 
+from atf.cluster.request import Request
 from atf.errors import CouldNotCheck, Wrong
-from atf.jobs.holder import ANSWER_TIMEOUT, SHOW_AND_HOLD, Company, Holder
+from atf.jobs.job_or_step import ANSWER_TIMEOUT, SHOW_AND_HOLD, Group, JobOrStep
 from atf.jobs.state import Phase
 from atf.jobs.task import Task
 from atf.rules.history import Hold
-from atf.rules.request import Request
 from atf.slurm import queries
 from atf.slurm.releases import WAKING, supports
 
@@ -19,13 +19,13 @@ _HOPELESS_AFTER = 10
 _LAUNCH_TIMEOUT = 60
 
 
-class Step(Holder):
+class Step(JobOrStep):
     """Made by `Job.step`."""
 
     def __init__(
-        self, company: Company, job: Holder, request: Request, siblings: Sequence[Step]
+        self, group: Group, job: JobOrStep, request: Request, siblings: Sequence[Step]
     ) -> None:
-        super().__init__(company, request, company.new_gate(is_script=False))
+        super().__init__(group, request, group.new_gate(is_script=False))
         self.job = job
         self._siblings = siblings
         if job.request.binds_gpus:
@@ -34,7 +34,7 @@ class Step(Holder):
             ["srun", *request.argv, f"--job-name={self.gate.name}", *self.gate.argv]
         )
         repeat = ["srun", f"--jobid={job.known_id}", *request.argv, "sh", "-c", SHOW_AND_HOLD]
-        self._command = company.history.note(repeat, background=True)
+        self._command = group.history.note(repeat, background=True)
 
     @property
     def id(self) -> str:
@@ -44,7 +44,7 @@ class Step(Holder):
     def release(self) -> None:
         """Lets the tasks exit, and waits until the step has ended."""
         if self.started().phase is Phase.HOLDING:
-            self._company.before_ending(["scancel", self.id])
+            self._group.before_ending(["scancel", self.id])
             self.dismiss()
             self.wait_for_end()
 
@@ -67,7 +67,7 @@ class Step(Holder):
         return self.srun.stderr if self.srun.has_ended else None
 
     def _is_held_back(self, waited: float) -> bool:
-        provider, job_id = self._company.provider, str(self.job.known_id)
+        provider, job_id = self._group.provider, str(self.job.known_id)
         records = queries.steps(provider.slurm, job_id)
         pending = sum(record.is_pending for record in records)
         # Waiting steps have no names. If as many wait as have not begun, this is one of them.
@@ -79,7 +79,7 @@ class Step(Holder):
             and step.gate.name not in {record.name for record in records}
         ]
         is_held_back = self in unbegun and pending >= len(unbegun)
-        if waited > 1 and (disturbance := self._company.disturbance()):
+        if waited > 1 and (disturbance := self._group.disturbance()):
             raise CouldNotCheck(disturbance)
         said = self.srun.stderr.strip() or "nothing"
         if is_held_back and waited > _HOPELESS_AFTER:
@@ -99,7 +99,7 @@ class Step(Holder):
 
     def _record_start(self, tasks: list[Task]) -> list[Hold]:
         self.known_id = f"{self.job.known_id}.{tasks[0].env.get('SLURM_STEP_ID')}"
-        self._company.history.annotate(self._command, f"step {self.known_id}")
+        self._group.history.annotate(self._command, f"step {self.known_id}")
         in_job = {hold.node: hold for hold in self.job.holds}
         if strays := [task for task in tasks if task.node not in in_job]:
             where = strays[0].env.get("SLURMD_NODENAME")

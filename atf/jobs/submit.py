@@ -8,15 +8,15 @@ import threading
 from collections.abc import Callable, Sequence
 
 from atf.cluster.polling import ticks
+from atf.cluster.request import Request
 from atf.errors import BadInput, CouldNotCheck
 from atf.jobs.gate import Gate
-from atf.jobs.holder import SHOW_AND_HOLD
+from atf.jobs.group import JobGroup
 from atf.jobs.job import Job
-from atf.jobs.roster import Roster
+from atf.jobs.job_or_step import SHOW_AND_HOLD
 from atf.jobs.state import Phase
-from atf.rules.request import Request
 from atf.slurm import queries
-from atf.slurm.answers import Answer, Kind, read
+from atf.slurm.answers import Answer, AnswerKind, read
 from atf.slurm.commands import CommandTimeout
 
 _OURS = ("job-name", "comment", "chdir", "output", "wrap", "array")
@@ -27,27 +27,27 @@ _LATE_SECONDS = 2
 _BOOKS = threading.Lock()  # several threads may submit batch jobs at once
 
 
-def batch(roster: Roster, request: Request, inside: Job | None, *, as_typed: bool) -> Job:
+def batch(group: JobGroup, request: Request, inside: Job | None, *, as_typed: bool) -> Job:
     with _BOOKS:
-        job = _new_job(roster, "sbatch", request, as_typed=as_typed)
+        job = _new_job(group, "sbatch", request, as_typed=as_typed)
     script = f"exec {shlex.join(job.gate.argv)}"
-    job.identify(_sbatch(roster, [job], lambda: _arguments(roster, job), script, inside=inside))
+    job.identify(_sbatch(group, [job], lambda: _arguments(group, job), script, inside=inside))
     return job
 
 
-def interactive(roster: Roster, command: str, request: Request, *, as_typed: bool) -> Job:
-    job = _new_job(roster, command, request, as_typed=as_typed)
+def interactive(group: JobGroup, command: str, request: Request, *, as_typed: bool) -> Job:
+    job = _new_job(group, command, request, as_typed=as_typed)
     gate = job.gate
-    repeat = [command, *_public(roster, job), "sh", "-c", SHOW_AND_HOLD]
-    job.noted = roster.history.note(repeat, background=True)
+    repeat = [command, *_public(group, job), "sh", "-c", SHOW_AND_HOLD]
+    job.noted = group.history.note(repeat, background=True)
 
     def launch() -> None:
-        argv = [command, *_arguments(roster, job), *gate.argv]
-        job.launcher = roster.slurm.spawn(argv, log=gate.log, cwd=gate.folder)
+        argv = [command, *_arguments(group, job), *gate.argv]
+        job.launcher = group.slurm.spawn(argv, log=gate.log, cwd=gate.folder)
 
     def relaunch() -> None:
         # An allocation that was made all the same has nobody to launch its tasks.
-        roster.slurm.cancel([lost] if (lost := _find_unanswered(roster, gate)) else [])
+        group.slurm.cancel([lost] if (lost := _find_unanswered(group, gate)) else [])
         gate.rename()
         launch()
 
@@ -56,28 +56,28 @@ def interactive(roster: Roster, command: str, request: Request, *, as_typed: boo
     return job
 
 
-def array(roster: Roster, count: int, request: Request) -> list[Job]:
+def array(group: JobGroup, count: int, request: Request) -> list[Job]:
     if count < 1:
         raise BadInput(f"an array has 1 job or more, not {count}")
-    jobs = [_new_job(roster, "sbatch", request) for _ in range(count)]
+    jobs = [_new_job(group, "sbatch", request) for _ in range(count)]
     cases = (f"{index}) exec {shlex.join(job.gate.argv)} ;;" for index, job in enumerate(jobs))
     script = "\n".join(["case $SLURM_ARRAY_TASK_ID in", *cases, "esac"])
     indices = [f"--array=0-{count - 1}"]
-    whole = _sbatch(roster, jobs, lambda: indices + _arguments(roster, jobs[0]), script, indices)
+    whole = _sbatch(group, jobs, lambda: indices + _arguments(group, jobs[0]), script, indices)
     for index, job in enumerate(jobs):
         job.identify(f"{whole}_{index}")
     return jobs
 
 
-def heterogeneous(roster: Roster, requests: Sequence[Request]) -> list[Job]:
-    jobs = [_new_job(roster, "sbatch", requests[0])]
-    jobs += [_new_job(roster, "sbatch", request, jobs[0].gate) for request in requests[1:]]
+def heterogeneous(group: JobGroup, requests: Sequence[Request]) -> list[Job]:
+    jobs = [_new_job(group, "sbatch", requests[0])]
+    jobs += [_new_job(group, "sbatch", request, jobs[0].gate) for request in requests[1:]]
 
     def arguments() -> list[str]:
-        return [word for job in jobs for word in (":", *_arguments(roster, job))][1:]
+        return [word for job in jobs for word in (":", *_arguments(group, job))][1:]
 
-    others = [word for job in jobs[1:] for word in (":", *_public(roster, job))]
-    leader = _sbatch(roster, jobs, arguments, f"exec {shlex.join(jobs[0].gate.argv)}", others)
+    others = [word for job in jobs[1:] for word in (":", *_public(group, job))]
+    leader = _sbatch(group, jobs, arguments, f"exec {shlex.join(jobs[0].gate.argv)}", others)
     for index, job in enumerate(jobs):
         job.component = index
         job.identify(f"{leader}+{index}")
@@ -85,33 +85,37 @@ def heterogeneous(roster: Roster, requests: Sequence[Request]) -> list[Job]:
 
 
 def _new_job(
-    roster: Roster, command: str, request: Request, gate: Gate | None = None, as_typed: bool = False
+    group: JobGroup,
+    command: str,
+    request: Request,
+    gate: Gate | None = None,
+    as_typed: bool = False,
 ) -> Job:
     if taken := [name for name in _OURS if request.has(name)]:
         raise BadInput(f"atf sets --{taken[0]} itself")
-    gate = gate or roster.new_gate(is_script=command != "srun")
-    request = request if as_typed else request.with_defaults(_memory(roster, request))
-    roster.jobs.append(Job(roster, command, request, gate, as_typed=as_typed))
-    return roster.jobs[-1]
+    gate = gate or group.new_gate(is_script=command != "srun")
+    request = request if as_typed else request.with_defaults(_memory(group, request))
+    group.jobs.append(Job(group, command, request, gate, as_typed=as_typed))
+    return group.jobs[-1]
 
 
-def _memory(roster: Roster, request: Request) -> dict[str, str]:
+def _memory(group: JobGroup, request: Request) -> dict[str, str]:
     """A small amount, since many sites give a job that names none the whole node's."""
-    known, named = roster.provider.inventory.nodes, request.options.get("nodelist", "").split(",")
+    known, named = group.provider.inventory.nodes, request.options.get("nodelist", "").split(",")
     nodes = [known[name] for name in named if name in known] or known.values()
     amounts = [node.memory // node.cpus for node in nodes if node.tracks_memory]
-    if not amounts or request.with_defaults(roster.provider.site.job_options).has(*_MEMORY_OPTIONS):
+    if not amounts or request.with_defaults(group.provider.site.job_options).has(*_MEMORY_OPTIONS):
         return {}
     return {"mem-per-cpu": str(max(1, min(MEGABYTES_PER_CPU, *amounts)))}
 
 
-def _public(roster: Roster, job: Job) -> list[str]:
+def _public(group: JobGroup, job: Job) -> list[str]:
     """The options that someone needs to submit the job again."""
-    return _with(roster, job, roster.provider.placement())
+    return _with(group, job, group.provider.placement())
 
 
-def _arguments(roster: Roster, job: Job) -> list[str]:
-    gate, provider = job.gate, roster.provider
+def _arguments(group: JobGroup, job: Job) -> list[str]:
+    gate, provider = job.gate, group.provider
     options = {**provider.job_options(), "job-name": gate.name, "chdir": str(gate.folder)}
     if job.as_typed and "time" not in provider.site.job_options:
         del options["time"]
@@ -121,16 +125,16 @@ def _arguments(roster: Roster, job: Job) -> list[str]:
         options["output"] = gate.log.name
         if not (job.as_typed or job.request.has("requeue")):
             options["no-requeue"] = ""
-    return _with(roster, job, options)
+    return _with(group, job, options)
 
 
-def _with(roster: Roster, job: Job, options: dict[str, str]) -> list[str]:
-    left_out = () if job.command == "srun" else roster.provider.site.container
+def _with(group: JobGroup, job: Job, options: dict[str, str]) -> list[str]:
+    left_out = () if job.command == "srun" else group.provider.site.container
     return job.request.with_defaults({k: v for k, v in options.items() if k not in left_out}).argv
 
 
 def _sbatch(
-    roster: Roster,
+    group: JobGroup,
     jobs: list[Job],
     arguments: Callable[[], list[str]],
     body: str,
@@ -138,12 +142,14 @@ def _sbatch(
     inside: Job | None = None,
 ) -> str:
     first = jobs[0]
-    repeat = ["sbatch", *_public(roster, first), *extra, "--wrap", SHOW_AND_HOLD]
+    repeat = ["sbatch", *_public(group, first), *extra, "--wrap", SHOW_AND_HOLD]
     with _BOOKS:
-        first.noted = roster.history.note(repeat, f"in job {inside.started().id}" if inside else "")
+        first.noted = group.history.note(repeat, f"in job {inside.started().id}" if inside else "")
     for _ in range(2):
-        job_id, answer = _submit(roster, first.gate, arguments(), body, inside)
-        if answer.kind is not Kind.NOT_ANSWERED or (job_id := _find_unanswered(roster, first.gate)):
+        job_id, answer = _submit(group, first.gate, arguments(), body, inside)
+        if answer.kind is not AnswerKind.NOT_ANSWERED or (
+            job_id := _find_unanswered(group, first.gate)
+        ):
             break
         first.gate.rename()
     if job_id is None:
@@ -154,7 +160,7 @@ def _sbatch(
 
 
 def _submit(
-    roster: Roster, gate: Gate, arguments: list[str], body: str, inside: Job | None
+    group: JobGroup, gate: Gate, arguments: list[str], body: str, inside: Job | None
 ) -> tuple[str | None, Answer]:
     script = gate.folder / "script"
     # A submission that was given up for lost may yet arrive, and must then keep out of the gate.
@@ -164,9 +170,9 @@ def _submit(
         if inside:
             result = inside.tasks[0].spawn(argv, scrub=True).wait()
         else:
-            result = roster.slurm.run(argv, cwd=script.parent)
+            result = group.slurm.run(argv, cwd=script.parent)
     except CommandTimeout as error:
-        return None, Answer(Kind.NOT_ANSWERED, "", str(error))
+        return None, Answer(AnswerKind.NOT_ANSWERED, "", str(error))
     if not result.ok:
         return None, read(result.stderr)
     # A site's submit filter may print lines of its own. After the id may come `;cluster`.
@@ -175,9 +181,9 @@ def _submit(
     return ids[-1], result.answer
 
 
-def _find_unanswered(roster: Roster, gate: Gate) -> str | None:
+def _find_unanswered(group: JobGroup, gate: Gate) -> str | None:
     """The job that a submission made although it got no answer."""
     for _ in ticks(_LATE_SECONDS, first=0.5, longest=1):
-        for row in queries.queue(roster.slurm, "--states=all", f"--name={gate.name}"):
+        for row in queries.queue(group.slurm, "--states=all", f"--name={gate.name}"):
             return row.id.replace("+", "_").partition("_")[0]
     return None

@@ -11,7 +11,7 @@ from functools import cached_property
 import pytest
 
 from atf.cluster import attached
-from atf.cluster.kind import Kind
+from atf.cluster.kind import ClusterKind
 from atf.cluster.needs import Needs
 from atf.cluster.provider import Provider
 from atf.cluster.shape import Shape
@@ -47,20 +47,20 @@ class Clusters:
         self._last_progress = 0.0
 
     @cached_property
-    def kind(self) -> Kind:
+    def kind(self) -> ClusterKind:
         if setting(self._config, "like"):
-            return Kind.TWIN
+            return ClusterKind.TWIN
         attaches = attached.is_configured() if self._choice == "auto" else self._choice == "attach"
-        return Kind.ATTACHED if attaches else Kind.SANDBOX
+        return ClusterKind.ATTACHED if attaches else ClusterKind.SANDBOX
 
     @property
     def is_attached(self) -> bool:
-        return self.kind is Kind.ATTACHED
+        return self.kind is ClusterKind.ATTACHED
 
     @property
     def builds_shapes(self) -> bool:
         """Whether a sandbox is built as a test asks. If not, the cluster is what it is."""
-        return self.kind is Kind.SANDBOX
+        return self.kind is ClusterKind.SANDBOX
 
     @property
     def version(self) -> Version:

@@ -52,7 +52,7 @@ class Trial:
 
     def end(self) -> None:
         if self.cluster:
-            self.cluster.roster.abandon()
+            self.cluster.group.abandon()
             if not self.went_well:
                 clusters_of(self.item.config).sandboxes.discard(self.cluster.provider)
 
@@ -70,7 +70,7 @@ class Trial:
         __tracebackhide__ = True
         if error is None or isinstance(error, defects.KnownDefect):
             try:
-                cluster.roster.finish()
+                cluster.group.finish()
             except AssertionError as leak:
                 error = leak
         self.violations = judge(cluster.history.holds)
@@ -128,12 +128,12 @@ class Trial:
         if isinstance(error.__context__, CouldNotCheck):  # as in pytest.raises(match=...)
             return str(error.__context__)
         with contextlib.suppress(AtfError):
-            if disturbance := cluster.roster.disturbance():
+            if disturbance := cluster.group.disturbance():
                 return disturbance
             relies_on_idle_nodes = needs_of(self.item).wants_idle_nodes and not self.violations
             if relies_on_idle_nodes and clusters_of(self.item.config).is_attached:
                 nodes = [node.name for node in self.nodes]
-                if visitors := cluster.roster.visitors(nodes, lately=True):
+                if visitors := cluster.group.visitors(nodes, lately=True):
                     return f"job {visitors[0]}, not this test's, came to {', '.join(nodes)}"
         return None
 

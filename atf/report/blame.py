@@ -20,7 +20,7 @@ def marks_of(
     is_right, holds = dict(history.observed.is_right), history.holds
     if check.outcome is Outcome.RIGHT and not is_right:
         is_right = {(hold.node.name, gpu): True for hold in holds for gpu in seen_by(hold.views)}
-    marks = dict.fromkeys(history.observed.busy, Mark.BUSY)
+    marks = dict.fromkeys(history.observed.passed_over, Mark.BUSY)
     marks.update({place: Mark.RIGHT for place, right in is_right.items() if right})
     if check.outcome is not Outcome.WRONG or check.defect:
         return marks, Blame.SLURM if check.defect else Blame.UNKNOWN

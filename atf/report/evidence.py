@@ -42,7 +42,7 @@ def gather(
         evidence.commands += cluster.history.commands
         evidence.holds = _timeline(holds, violations, now)
         evidence.job_records = [
-            job.last_record.text for job in cluster.roster.jobs if job.last_record
+            job.last_record.text for job in cluster.group.jobs if job.last_record
         ]
         evidence.variables = [
             f"{hold}, {view}: "

@@ -42,8 +42,7 @@ def describe(provider: Provider, newer: Mapping[str, NodeRecord]) -> model.Shape
         {"Partitions": ",".join(inventory.partitions), **settings},
         [
             _describe_node(node, newer.get(name, node.record), out.get(name))
-            for name, node in inventory.nodes.items()
-            if node.gpus or any(line.nodes for line in node.gres_lines("gpu") or ())
+            for name, node in inventory.gpu_nodes.items()
         ],
     )
 

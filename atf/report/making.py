@@ -13,7 +13,7 @@ import pytest
 
 from atf import defects
 from atf.cluster import attached
-from atf.cluster.kind import Kind
+from atf.cluster.kind import ClusterKind
 from atf.doctor.plugin import findings_of, hidden_by_twin
 from atf.errors import AtfError
 from atf.plugin.clusters import clusters_of
@@ -100,7 +100,7 @@ def _slurm_version(report: Report) -> str | None:
     if report.shapes:
         return report.shapes[0].slurm_version
     with contextlib.suppress(AtfError):
-        if report.kind is Kind.ATTACHED:
+        if report.kind is ClusterKind.ATTACHED:
             return str(attached.client_version())
         if found := programs.find():
             return str(found.version)

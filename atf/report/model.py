@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from atf.cluster.kind import Kind
+from atf.cluster.kind import ClusterKind
 
 COULD_NOT_CHECK_STATUS = 3
 """The exit status that tells it from wrong, on request. Nagios calls it unknown."""
@@ -203,7 +203,7 @@ class Finding:
 class Report:
     atf_version: str
     started: str
-    kind: Kind | None = None
+    kind: ClusterKind | None = None
     """None if the run ended before that was known."""
     slurm_version: str | None = None
     seconds: float = 0.0
@@ -238,7 +238,11 @@ class Report:
     @property
     def site(self) -> Shape | None:
         """The one cluster that stands for somebody's, if the run had such."""
-        return self.shapes[0] if len(self.shapes) == 1 and self.kind is not Kind.SANDBOX else None
+        return (
+            self.shapes[0]
+            if len(self.shapes) == 1 and self.kind is not ClusterKind.SANDBOX
+            else None
+        )
 
     @property
     def visited_every_node(self) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from atf.cluster.kind import Kind
+from atf.cluster.kind import ClusterKind
 from atf.errors import BadInput
 from atf.report import stored, words
 from atf.report.model import Mark, Past, Report
@@ -76,7 +76,7 @@ def overdue(report: Report, limit: datetime.timedelta) -> list[str]:
     ] * bool(late)
 
 
-def _name(report: Report) -> tuple[Kind | None, str]:
+def _name(report: Report) -> tuple[ClusterKind | None, str]:
     return report.kind, report.shapes[0].cluster_name
 
 

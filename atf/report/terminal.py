@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from atf.cluster.kind import Kind
+from atf.cluster.kind import ClusterKind
 from atf.report import words
 from atf.report.model import NO_CARD, Check, Mark, Outcome, Report, Shape, Verdict, tally
 from atf.report.text import one_line
@@ -71,7 +71,7 @@ def _gist(check: Check) -> str:
 
 
 def _defects(report: Report, most: int) -> Iterator[Line]:
-    if report.kind is Kind.SANDBOX and report.defects:  # nobody has to live with a sandbox
+    if report.kind is ClusterKind.SANDBOX and report.defects:  # nobody has to live with a sandbox
         yield f"Known defects met: {', '.join(defect.id for defect in report.defects)}", ""
     else:
         lines = [f"{each.id}: {each.way_out}" for each in report.defects if each.is_accepted]

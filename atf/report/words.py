@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import PurePosixPath
 
-from atf.cluster.kind import Kind
+from atf.cluster.kind import ClusterKind
 from atf.report.model import (
     Blame,
     Check,
@@ -32,9 +32,9 @@ def count(number: int, noun: str) -> str:
 def cluster(report: Report) -> str:
     """As in `attached cluster orion, Slurm 24.11.5`."""
     kind = {
-        Kind.ATTACHED: f"attached cluster {report.site.cluster_name if report.site else ''}",
-        Kind.SANDBOX: "sandbox",
-        Kind.TWIN: "sandbox twin of a site",
+        ClusterKind.ATTACHED: f"attached cluster {report.site.cluster_name if report.site else ''}",
+        ClusterKind.SANDBOX: "sandbox",
+        ClusterKind.TWIN: "sandbox twin of a site",
         None: "cluster unknown",
     }[report.kind]
     return f"{kind.strip()}, Slurm {report.slurm_version or 'version unknown'}"
@@ -125,7 +125,7 @@ def advice(check: Check, report: Report) -> str:
     for defect in report.defects:
         if defect.id == check.defect:
             return f"{defect.way_out} To live with it, give --atf-accept-defect={defect.id}."
-    if evidence.blame is Blame.NODE and report.kind is Kind.ATTACHED:
+    if evidence.blame is Blame.NODE and report.kind is ClusterKind.ATTACHED:
         nodes = hostlist.compress(list(evidence.wrong_gpus))
         return f"Keep jobs off {nodes}, and look at the cards, gres.conf and Prolog there."
     errors = [each for each in bearing_on(check, report.findings) if each.severity == "error"]
@@ -136,7 +136,11 @@ def advice(check: Check, report: Report) -> str:
         return f"The doctor found {finding.id}, which may be the cause. {finding.fix}"
     if evidence.blame is Blame.CLUSTER:
         return "Look at what the nodes share: slurm.conf, gres.conf, the Prologs, the image."
-    if evidence.rules_broken and report.kind is Kind.ATTACHED and not report.visited_every_node:
+    if (
+        evidence.rules_broken
+        and report.kind is ClusterKind.ATTACHED
+        and not report.visited_every_node
+    ):
         return "Add --atf-every-node, which compares like nodes."
     if check.is_of_site_toml:
         return "Mend the cluster. If the change is meant, correct site.toml."

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from atf.cluster.request import Request
 from atf.rules.held import seen
 from atf.rules.history import Hold
-from atf.rules.request import Request
 from atf.rules.violation import Rule, Violation, broken
 from atf.slurm.gres import total
 

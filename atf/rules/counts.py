@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from atf.cluster.node import Node
+from atf.cluster.request import Request
 from atf.rules.history import Hold
-from atf.rules.request import Request
 from atf.rules.violation import About, Rule, Violation, broken
 from atf.slurm.gres import SHARED, Allocation, Gres, total
 from atf.slurm.records import NodeRecord

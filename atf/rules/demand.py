@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from atf.cluster.limits import amount
 from atf.cluster.node import Node
-from atf.rules.request import Request
+from atf.cluster.request import Request
 from atf.slurm.gres import total
 
 # srun(1) lets a request have only one option of each of these groups.

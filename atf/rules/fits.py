@@ -13,11 +13,11 @@ from typing import NamedTuple
 from atf.cluster.inventory import Inventory
 from atf.cluster.limits import amount
 from atf.cluster.node import Node
+from atf.cluster.request import Request
 from atf.rules import demand
 from atf.rules.demand import Part
 from atf.rules.held import takes_all
 from atf.rules.history import Hold
-from atf.rules.request import Request
 from atf.rules.violation import Rule, Violation
 from atf.slurm.gres import Allocation, Gres, total
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from atf.cluster.node import Node
+from atf.cluster.request import Request
 from atf.rules.observations import Observations
-from atf.rules.request import Request
 from atf.rules.view import View
 from atf.slurm.gres import Allocation
 

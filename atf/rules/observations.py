@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from atf.cluster.left_out import LeftOut
+
 Place = tuple[str, int]
 """A node's name and a GPU's index."""
 
@@ -30,5 +32,5 @@ class Observations:
     cards: list[Card] = field(default_factory=list)
     is_right: dict[Place, bool] = field(default_factory=dict)
     """Filled by a test that judges each GPU by itself."""
-    busy: set[Place] = field(default_factory=set)
-    """GPUs that were passed over because other people's jobs had them."""
+    passed_over: dict[Place, LeftOut] = field(default_factory=dict)
+    """GPUs that it meant to check and could not have. What it found of one counts before this."""

@@ -8,11 +8,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from atf.cluster.request import Request
 from atf.rules import demand
 from atf.rules.demand import Part
 from atf.rules.held import seen, takes_all
 from atf.rules.history import Hold
-from atf.rules.request import Request
 from atf.rules.violation import About, Rule, Violation, broken
 from atf.slurm.gres import total
 

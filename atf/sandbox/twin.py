@@ -12,7 +12,7 @@ from atf.conf.conffile import printable
 from atf.conf.siteconf import NodeGroup, SiteConf
 from atf.errors import BadInput, Wrong
 from atf.sandbox import twin_gaps, twin_guesses, twin_nodes, twin_settings
-from atf.sandbox.twin_gaps import Gap, Kind, listed
+from atf.sandbox.twin_gaps import Gap, NodeKind, listed
 from atf.sandbox.twin_settings import fits
 from atf.slurm import hostlist, queries
 from atf.slurm.commands import Slurm
@@ -67,7 +67,7 @@ def require_accepted(slurm: Slurm) -> None:
         raise Wrong("this Slurm rejects the site's configuration:\n  " + "\n  ".join(troubles))
 
 
-def _kinds(site: SiteConf) -> Iterator[Kind]:
+def _kinds(site: SiteConf) -> Iterator[NodeKind]:
     alike: dict[NodeShape, list[NodeGroup]] = {}
     for group in site.groups:
         if any(item.name.lower() == "gpu" and item.count != 0 for item in group.node.gres):
@@ -83,7 +83,7 @@ def _kinds(site: SiteConf) -> Iterator[Kind]:
             features=",".join(sorted(name for name in common if fits(_NAME, name))),
         )
         numbers = range(index * _NODES_PER_SHAPE + 1, (index + 1) * _NODES_PER_SHAPE + 1)
-        yield Kind(groups, shape, [f"{shape.prefix}{number}" for number in numbers])
+        yield NodeKind(groups, shape, [f"{shape.prefix}{number}" for number in numbers])
 
 
 def _memory(group: NodeGroup) -> int:
@@ -95,7 +95,7 @@ def _memory(group: NodeGroup) -> int:
     return megabytes
 
 
-def _partitions(site: SiteConf, kinds: list[Kind]) -> tuple[tuple[str, ...], list[str]]:
+def _partitions(site: SiteConf, kinds: list[NodeKind]) -> tuple[tuple[str, ...], list[str]]:
     """The partition lines, and what they leave out. The default one has all the twin's nodes."""
     nodes: dict[str, list[str]] = {}
     settings: dict[str, dict[str, str]] = {}

@@ -27,7 +27,7 @@ class Gap(NamedTuple):
         return bool(self.needs and re.search(self.needs, skip, re.IGNORECASE))
 
 
-class Kind(NamedTuple):
+class NodeKind(NamedTuple):
     """The site's nodes of one GPU shape, and the twin's nodes that stand for them."""
 
     groups: list[NodeGroup]
@@ -39,7 +39,7 @@ class Kind(NamedTuple):
         return [name for group in self.groups for name in group.names]
 
 
-def of_nodes(site: SiteConf, kinds: list[Kind], dynamic: list[str]) -> Iterator[Gap]:
+def of_nodes(site: SiteConf, kinds: list[NodeKind], dynamic: list[str]) -> Iterator[Gap]:
     for kind in kinds:
         nodes, stand_ins = hostlist.compress(kind.names), hostlist.compress(kind.stand_ins)
         yield Gap(

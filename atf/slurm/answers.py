@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from atf.errors import AtfError, Barred, CouldNotCheck, NotAnswered, Refused, WorkFolderUnseen
 
 
-class Kind(enum.Enum):
+class AnswerKind(enum.Enum):
     ACCEPTED = enum.auto()
     REFUSED = enum.auto()
     """Slurm considered the request, and turned it down."""
@@ -68,7 +68,7 @@ _BROKEN_LAUNCH = re.compile(r"Task launch for|Application launch failed|Job step
 
 @dataclass(frozen=True)
 class Answer:
-    kind: Kind
+    kind: AnswerKind
     reason: str
     """The words that decided the kind. Other lines, such as a submit filter's, are warnings."""
     text: str
@@ -77,11 +77,11 @@ class Answer:
     def error(self, what: str) -> AtfError:
         """What to raise for a job or step that got this answer instead of running."""
         said = self.text or "(it gave no reason)"
-        if self.kind is Kind.REFUSED:
+        if self.kind is AnswerKind.REFUSED:
             return Refused(f"{what} was refused: {said}")
-        if self.kind is Kind.FORBIDDEN:
+        if self.kind is AnswerKind.FORBIDDEN:
             return Barred(f"the site does not allow {what}. {self.cure} Slurm said: {said}")
-        if self.kind is Kind.NOT_ANSWERED:
+        if self.kind is AnswerKind.NOT_ANSWERED:
             return NotAnswered(f"the controller does not answer about {what}: {said}")
         if _WORK_FOLDER.search(said):
             return WorkFolderUnseen(
@@ -95,27 +95,29 @@ def read(stderr: str, *, ok: bool = False) -> Answer:
     """The answer of a command that wrote `stderr`. Whatever one says that succeeds is a warning."""
     text = stderr.strip()
     if ok:
-        return Answer(Kind.ACCEPTED, "", text)
+        return Answer(AnswerKind.ACCEPTED, "", text)
     lines = text.split("\n")
     decisions = [match[1].strip() for match in map(_DECISION.search, lines) if match]
     if decisions or "cli_filter plugin terminated" in lines[-1]:
         return _decided((decisions or lines)[-1], text)
     if _BROKEN_LAUNCH.search(text):  # then it is a node that is silent
-        return Answer(Kind.FAILED, lines[-1], text)
+        return Answer(AnswerKind.FAILED, lines[-1], text)
     if silent := next(filter(_SILENCE.search, lines), None):
-        return Answer(Kind.NOT_ANSWERED, silent, text)
-    return Answer(Kind.REFUSED if _BAD_OPTION.search(lines[-1]) else Kind.FAILED, lines[-1], text)
+        return Answer(AnswerKind.NOT_ANSWERED, silent, text)
+    return Answer(
+        AnswerKind.REFUSED if _BAD_OPTION.search(lines[-1]) else AnswerKind.FAILED, lines[-1], text
+    )
 
 
 def is_unreachable(message: str) -> bool:
     """Whether a command's complaint is about reaching Slurm rather than about the request."""
-    return read(message).kind is Kind.NOT_ANSWERED
+    return read(message).kind is AnswerKind.NOT_ANSWERED
 
 
 def _decided(reason: str, text: str) -> Answer:
     if _SILENCE.search(reason):
-        return Answer(Kind.NOT_ANSWERED, reason, text)
+        return Answer(AnswerKind.NOT_ANSWERED, reason, text)
     if _BREAKDOWN.search(reason):
-        return Answer(Kind.FAILED, reason, text)
+        return Answer(AnswerKind.FAILED, reason, text)
     cure = next((cure for words, cure in _CURES.items() if re.search(words, reason)), "")
-    return Answer(Kind.FORBIDDEN if cure else Kind.REFUSED, reason, text, cure)
+    return Answer(AnswerKind.FORBIDDEN if cure else AnswerKind.REFUSED, reason, text, cure)

@@ -133,7 +133,7 @@ class Slurm:
                 raise ControllerDown(f"the controller does not answer: {error}") from None
             if result.ok:
                 return result.stdout
-            if result.answer.kind is not answers.Kind.NOT_ANSWERED:
+            if result.answer.kind is not answers.AnswerKind.NOT_ANSWERED:
                 if absent and re.search(absent, result.stderr + result.stdout):
                     return result.stdout
                 raise CouldNotCheck(str(result))

@@ -28,7 +28,7 @@ BEHIND = re.compile(r"Priority|ReqNodeNotAvail|Nodes.required.for.job")
 Reservations = Mapping[str, Mapping[str, str]]
 
 
-class Kind(enum.Enum):
+class CauseKind(enum.Enum):
     HELD = enum.auto()
     LIMIT = enum.auto()
     UNFIT = enum.auto()
@@ -41,17 +41,23 @@ class Kind(enum.Enum):
 
 
 _BY_REASON = {
-    r"JobHeld|.*held|Dependency|BeginTime": (Kind.HELD, "it is not to start yet"),
-    r"Assoc|QOS|Max\w+PerAccount|JobArrayTaskLimit|Licenses": (Kind.LIMIT, "a limit holds it back"),
-    r"Partition(Down|Inactive)": (Kind.OUT, "its partition starts no jobs"),
-    r"Partition\w+Limit|MaxMemPerLimit": (Kind.LIMIT, "it asks for more than its partition allows"),
-    r"Reservation": (Kind.LATER, "its reservation has not begun, or is gone"),
+    r"JobHeld|.*held|Dependency|BeginTime": (CauseKind.HELD, "it is not to start yet"),
+    r"Assoc|QOS|Max\w+PerAccount|JobArrayTaskLimit|Licenses": (
+        CauseKind.LIMIT,
+        "a limit holds it back",
+    ),
+    r"Partition(Down|Inactive)": (CauseKind.OUT, "its partition starts no jobs"),
+    r"Partition\w+Limit|MaxMemPerLimit": (
+        CauseKind.LIMIT,
+        "it asks for more than its partition allows",
+    ),
+    r"Reservation": (CauseKind.LATER, "its reservation has not begun, or is gone"),
 }
 
 
 @dataclass(frozen=True)
 class Cause:
-    kind: Kind
+    kind: CauseKind
     text: str
     nodes: tuple[str, ...] = ()
     holders: tuple[str, ...] = ()
@@ -72,30 +78,34 @@ def explain(
     for pattern, (kind, text) in _BY_REASON.items():
         if re.match(pattern, job.reason):
             who = f"account {job.fields.get('Account')}, QOS {job.fields.get('QOS')}"
-            return [Cause(kind, f"{text} ({job.reason}{f'; {who}' * (kind is Kind.LIMIT)})")]
+            return [Cause(kind, f"{text} ({job.reason}{f'; {who}' * (kind is CauseKind.LIMIT)})")]
     nodes = sorted(Demand.among(job, nodes), key=lambda node: -idle_gpus(node))
     count = Demand.nodes_of(job, nodes)
     held: dict[str, list[tuple[JobRecord, Allocation]]] = {}
     for other in running:
         for name, allocation in other.allocations.items():
             held.setdefault(name, []).append((other, allocation))
-    alike: dict[tuple[Kind, str], Cause] = {}
+    alike: dict[tuple[CauseKind, str], Cause] = {}
     able = []
     for node in nodes:
         here, demand = held.get(node.name, []), Demand.of(job, node, count)
         if not (found := _obstacle(job, demand, node, reservations, [has for _, has in here])):
             able.append(node.name)
             continue
-        kept_by = reservation_of(node.name, reservations) if found[0] is Kind.RESERVED else None
+        kept_by = (
+            reservation_of(node.name, reservations) if found[0] is CauseKind.RESERVED else None
+        )
         cause = alike.setdefault(found, Cause(*found, reservation=kept_by))
-        holders = [_holding(node, *each) for each in here if found[0] is Kind.BUSY]
+        holders = [_holding(node, *each) for each in here if found[0] is CauseKind.BUSY]
         alike[found] = replace(
             cause, nodes=(*cause.nodes, node.name), holders=(*cause.holders, *holders)
         )
     if len(able) >= count:
         return [_despite_room(job, tuple(able), reservations)]
-    short = [Cause(Kind.BUSY, "has room, but the job needs more nodes", tuple(able))] * bool(able)
-    return [*alike.values(), *short] or [Cause(Kind.UNFIT, "its partition has no such node")]
+    short = [Cause(CauseKind.BUSY, "has room, but the job needs more nodes", tuple(able))] * bool(
+        able
+    )
+    return [*alike.values(), *short] or [Cause(CauseKind.UNFIT, "its partition has no such node")]
 
 
 def idle_gpus(node: Node, here: Sequence[Allocation] = ()) -> int:
@@ -127,18 +137,18 @@ def reservation_of(node: str, reservations: Reservations, state: str = "ACTIVE")
 
 def _obstacle(
     job: JobRecord, demand: Demand, node: Node, reservations: Reservations, here: list[Allocation]
-) -> tuple[Kind, str] | None:
+) -> tuple[CauseKind, str] | None:
     if lack := demand.beyond(node):
-        return Kind.UNFIT, lack
+        return CauseKind.UNFIT, lack
     if node.record.trouble:
-        return Kind.OUT, f"takes no jobs: it {node.record.trouble.partition(' ')[2]}"
+        return CauseKind.OUT, f"takes no jobs: it {node.record.trouble.partition(' ')[2]}"
     own, kept_by = job.fields.get("Reservation"), reservation_of(node.name, reservations)
     if own and own != kept_by:
-        return Kind.UNFIT, f"is not in the job's reservation {own}"
+        return CauseKind.UNFIT, f"is not in the job's reservation {own}"
     # A reservation of some cores leaves the rest open, and a node's state shows a new one late.
     if kept_by and not own and (node.record.is_reserved or job.reason.startswith("ReqNodeNot")):
         return (
-            Kind.RESERVED,
+            CauseKind.RESERVED,
             f"is in reservation {kept_by} until {reservations[kept_by]['EndTime']}",
         )
     lack = (
@@ -147,7 +157,7 @@ def _obstacle(
         or _lack_beside_gpus(demand, node)
         or _lack_on_socket(job, demand, node, here)
     )
-    return (Kind.BUSY, lack) if lack else None
+    return (CauseKind.BUSY, lack) if lack else None
 
 
 def _lack_of_gpus(demand: Demand, node: Node, here: list[Allocation]) -> str | None:
@@ -206,10 +216,14 @@ def _despite_room(job: JobRecord, able: tuple[str, ...], reservations: Reservati
     for name in filter(None, (reservation_of(node, reservations, "INACTIVE") for node in able)):
         if job.reason.startswith("ReqNodeNotAvail"):
             start = reservations[name].get("StartTime")
-            return Cause(Kind.LATER, f"its time limit reaches into {name}, from {start}", able)
+            return Cause(CauseKind.LATER, f"its time limit reaches into {name}, from {start}", able)
     if BEHIND.match(job.reason):
-        return Cause(Kind.BUSY, "has room, but Slurm keeps it for jobs of higher priority", able)
-    return Cause(Kind.UNKNOWN, f"seems to have room: cannot tell what {job.reason} is about", able)
+        return Cause(
+            CauseKind.BUSY, "has room, but Slurm keeps it for jobs of higher priority", able
+        )
+    return Cause(
+        CauseKind.UNKNOWN, f"seems to have room: cannot tell what {job.reason} is about", able
+    )
 
 
 def _whole(node: Node, here: Sequence[Allocation]) -> set[int]:

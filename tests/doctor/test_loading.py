@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from atf.doctor import diagnose
-from atf.doctor.loading import complaints, daemons, muffled
+from atf.doctor.loading import complaints, daemons, no_datagrams
 from atf.doctor.loading.plugins import folder_of
 from atf.sandbox import programs
 from atf.slurm.releases import NEWEST, OLDEST
@@ -201,6 +201,6 @@ def test_a_plugin_of_the_sites_is_never_opened(edited, tmp_path):
 
 def test_a_daemon_can_reach_neither_the_systems_log_nor_a_name_server():
     probe = "import socket; socket.socket(); print('stream'); socket.socket(type=socket.SOCK_DGRAM)"
-    argv = [sys.executable, muffled.__file__, sys.executable, "-c", probe]
+    argv = [sys.executable, no_datagrams.__file__, sys.executable, "-c", probe]
     result = subprocess.run(argv, capture_output=True, text=True)
     assert (result.stdout, "PermissionError" in result.stderr) == ("stream\n", True)

@@ -1,7 +1,7 @@
 import pytest
 
+from atf.cluster.request import Request
 from atf.explore.operations import Operation, Verb
-from atf.rules.request import Request
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import pytest
 
 from atf.cluster.inventory import Inventory
 from atf.cluster.node import Node
+from atf.cluster.request import Request
 from atf.conf.gresconf import GresConf
 from atf.explore.events import Event
 from atf.explore.operations import Operation, Verb
@@ -13,7 +14,6 @@ from atf.explore.symptoms import symptom_of
 from atf.rules import counts, fits, queue
 from atf.rules.history import Hold
 from atf.rules.holds import judge
-from atf.rules.request import Request
 from atf.rules.view import View
 from atf.slurm.gres import Allocation
 from atf.slurm.records import JobRecord, NodeRecord

@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from atf.cli import main
-from atf.cluster.kind import Kind
+from atf.cluster.kind import ClusterKind
 from atf.report import folder, past, words
 from atf.report.model import Card, Check, Gpu, Mark, Node, Outcome, Report, Shape
 
@@ -107,7 +107,7 @@ def night(day, **nodes):
         site.nodes.append(node)
     checks = [Check("testsuite/test_every_node.py::test_it", "", Outcome.RIGHT)]
     started = f"2026-01-{day:02}T00:00:00+00:00"
-    return Report("0.1.0", started, Kind.ATTACHED, shapes=[site], checks=checks)
+    return Report("0.1.0", started, ClusterKind.ATTACHED, shapes=[site], checks=checks)
 
 
 @pytest.mark.parametrize(

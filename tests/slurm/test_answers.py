@@ -4,7 +4,7 @@ import pytest
 
 from atf import Cluster, CouldNotCheck, Refused, Sandbox
 from atf.slurm import queries
-from atf.slurm.answers import Kind, read
+from atf.slurm.answers import AnswerKind, read
 from tests import harness
 
 NO_NODE = (
@@ -17,33 +17,35 @@ CHATTER = "sbatch: your default account is used; the Prolog may be slow; Connect
 @pytest.mark.parametrize(
     ("said", "kind"),
     [
-        (NO_NODE, Kind.REFUSED),
-        (f"{CHATTER}\n{NO_NODE}", Kind.REFUSED),
-        (f"{STEP} Requested nodes are busy", Kind.REFUSED),
-        ("srun: error: Invalid generic resource (gres) specification", Kind.REFUSED),
-        ("srun: fatal: --gpus-per-node and --gres=gpu are mutually exclusive.", Kind.REFUSED),
-        ("salloc: error: Job submit/allocate failed: Invalid qos specification", Kind.FORBIDDEN),
-        ("sbatch: error: no\nBatch job submission failed: Unspecified error", Kind.FORBIDDEN),
-        ("sbatch: error: cli_filter plugin terminated with error", Kind.FORBIDDEN),
-        (f"{STEP} Socket timed out on send/recv", Kind.NOT_ANSWERED),
-        ("slurm_load_jobs error: Unable to contact slurm controller", Kind.NOT_ANSWERED),
-        (f"{STEP} Job/step already completing or completed", Kind.FAILED),
-        ("srun: error: Task launch for StepId=7.0 failed: Socket timed out", Kind.FAILED),
-        ("srun: error: n1: task 0: Segmentation fault", Kind.FAILED),
-        ("srun: error: Invalid job id specified", Kind.FAILED),
-        ("", Kind.FAILED),
+        (NO_NODE, AnswerKind.REFUSED),
+        (f"{CHATTER}\n{NO_NODE}", AnswerKind.REFUSED),
+        (f"{STEP} Requested nodes are busy", AnswerKind.REFUSED),
+        ("srun: error: Invalid generic resource (gres) specification", AnswerKind.REFUSED),
+        ("srun: fatal: --gpus-per-node and --gres=gpu are mutually exclusive.", AnswerKind.REFUSED),
+        ("salloc: error: Job submit/allocate failed: Invalid qos specification", AnswerKind.FORBIDDEN),
+        ("sbatch: error: no\nBatch job submission failed: Unspecified error", AnswerKind.FORBIDDEN),
+        ("sbatch: error: cli_filter plugin terminated with error", AnswerKind.FORBIDDEN),
+        (f"{STEP} Socket timed out on send/recv", AnswerKind.NOT_ANSWERED),
+        ("slurm_load_jobs error: Unable to contact slurm controller", AnswerKind.NOT_ANSWERED),
+        (f"{STEP} Job/step already completing or completed", AnswerKind.FAILED),
+        ("srun: error: Task launch for StepId=7.0 failed: Socket timed out", AnswerKind.FAILED),
+        ("srun: error: n1: task 0: Segmentation fault", AnswerKind.FAILED),
+        ("srun: error: Invalid job id specified", AnswerKind.FAILED),
+        ("", AnswerKind.FAILED),
     ],
 )  # fmt: skip
 def test_kind_of_a_reply(said, kind):
     answer = read(said)
 
     assert answer.kind is kind
-    assert isinstance(answer.error("it"), Refused) == (kind in (Kind.REFUSED, Kind.FORBIDDEN))
-    assert isinstance(answer.error("it"), CouldNotCheck) == (kind is not Kind.REFUSED)
+    assert isinstance(answer.error("it"), Refused) == (
+        kind in (AnswerKind.REFUSED, AnswerKind.FORBIDDEN)
+    )
+    assert isinstance(answer.error("it"), CouldNotCheck) == (kind is not AnswerKind.REFUSED)
 
 
 def test_what_a_command_says_that_succeeds_is_a_warning():
-    assert read(CHATTER, ok=True).kind is Kind.ACCEPTED
+    assert read(CHATTER, ok=True).kind is AnswerKind.ACCEPTED
 
 
 @pytest.fixture

@@ -8,16 +8,20 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from atf.conf.conffile import Line
-from atf.doctor.finding import SYNTAX, Finding, Kind
+from atf.doctor.finding import SYNTAX, Finding, FindingKind
 from atf.doctor.loading.allowed import STAND_IN
 from atf.doctor.loading.daemons import LAST_KEY, LAST_VALUE, Outcome
 from atf.doctor.settings import DUPLICATE_NODE, SELECT_TYPE
 from atf.errors import CouldNotCheck
 from atf.slurm.version import Version
 
-STOPS = Kind("daemon-stops", "slurmctld or slurmd stops on these files, for the reason quoted")
-DEFUNCT = Kind("defunct", "a key or option that this release no longer acts on")
-UNTRACKED = Kind("tres-untracked", "a TRES that is billed or tracked in vain: slurmctld stops")
+STOPS = FindingKind(
+    "daemon-stops", "slurmctld or slurmd stops on these files, for the reason quoted"
+)
+DEFUNCT = FindingKind("defunct", "a key or option that this release no longer acts on")
+UNTRACKED = FindingKind(
+    "tres-untracked", "a TRES that is billed or tracked in vain: slurmctld stops"
+)
 
 _UNREADABLE = r"unrecognized key|not a valid (number|option)"
 _OBSOLETE = r"defunct|obsolete|no longer (supported|used)|deprecated|has (moved|been renamed)"
@@ -30,7 +34,7 @@ _NOISE = re.compile(
 
 class _Reading(NamedTuple):
     pattern: str
-    kind: Kind
+    kind: FindingKind
     fix: str
     key: str = ""
     """The key at fault, where Slurm names another or none."""

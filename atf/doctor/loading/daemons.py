@@ -19,7 +19,7 @@ from atf.cluster.polling import happens, ticks
 from atf.cluster.shape import NodeShape, Shape
 from atf.conf.conffile import Line, Place
 from atf.conf.slurmconf import SlurmConf
-from atf.doctor.loading import allowed, muffled, plugins
+from atf.doctor.loading import allowed, no_datagrams, plugins
 from atf.errors import CouldNotCheck
 from atf.sandbox import files, network
 from atf.sandbox.control import start_munge
@@ -53,7 +53,7 @@ class Daemons:
     """Each method writes the files anew from the lines that it is given."""
 
     def __init__(self, programs: Programs, cleanup: contextlib.ExitStack) -> None:
-        if os.uname().machine not in muffled.SOCKET_CALLS:
+        if os.uname().machine not in no_datagrams.SOCKET_CALLS:
             raise CouldNotCheck(f"atf cannot isolate Slurm's daemons on {os.uname().machine}")
         ports = network.claim(1, cleanup)
         self._folder = Path(tempfile.mkdtemp(prefix="atf-doctor-", dir=temporary_folder()))
@@ -150,7 +150,7 @@ class Daemons:
 
     def _muffled(self, program: str, *arguments: str) -> list[str]:
         path = str(self._programs.paths[program])
-        return [sys.executable, "-I", "-S", muffled.__file__, path, *arguments]
+        return [sys.executable, "-I", "-S", no_datagrams.__file__, path, *arguments]
 
     def _write(
         self,

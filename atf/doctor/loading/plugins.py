@@ -8,12 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from atf.conf.siteconf import SiteConf
-from atf.doctor.finding import Finding, Kind
+from atf.doctor.finding import Finding, FindingKind
 from atf.errors import CouldNotCheck
 from atf.sandbox.programs import Programs
 from atf.slurm.releases import has_plugin
 
-NO_PLUGIN = Kind("no-such-plugin", "a plugin that this Slurm does not have: daemons do not start")
+NO_PLUGIN = FindingKind(
+    "no-such-plugin", "a plugin that this Slurm does not have: daemons do not start"
+)
 
 # Any build has all of Slurm's plugins of these kinds. Of the others, it depends on its libraries.
 _ALWAYS_BUILT = (

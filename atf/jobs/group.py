@@ -26,7 +26,7 @@ _CROWD = 8
 _LISTING = 3
 
 
-class Roster:
+class JobGroup:
     def __init__(self, provider: Provider) -> None:
         self.provider = provider
         self.slurm = provider.slurm

@@ -8,16 +8,16 @@ from typing import Any, Protocol, TypeVar
 
 from atf.cluster.polling import Backoff, ticks
 from atf.cluster.provider import Provider
+from atf.cluster.request import Request
 from atf.errors import BadInput, CouldNotCheck
 from atf.jobs.gate import Gate
 from atf.jobs.state import ACTIVE, Phase
 from atf.jobs.task import Task
 from atf.rules import history
-from atf.rules.request import Request
 from atf.rules.view import with_readable_gpus
 from atf.slurm import answers
 
-_Self = TypeVar("_Self", bound="Holder")
+_Self = TypeVar("_Self", bound="JobOrStep")
 
 # What stands in for the gate in the commands that repeat a test.
 SHOW_AND_HOLD = "env | grep -e CUDA -e GPUS; sleep 60"
@@ -26,15 +26,15 @@ ANSWER_TIMEOUT = 30
 _FIRST_LOOK = 1.2
 
 
-class Company(Protocol):
-    """What a job or step knows of the other jobs of its test. `Roster` is that."""
+class Group(Protocol):
+    """What a job or step knows of the other jobs of its test. `JobGroup` is that."""
 
     provider: Provider
     history: history.History
     endings: int
 
     @property
-    def jobs(self) -> Sequence[Holder]: ...
+    def jobs(self) -> Sequence[JobOrStep]: ...
 
     def new_gate(self, *, is_script: bool) -> Gate: ...
 
@@ -47,11 +47,11 @@ class Company(Protocol):
     def disturbance(self) -> str | None: ...
 
 
-class Holder(abc.ABC):
+class JobOrStep(abc.ABC):
     """docs/writing-tests.md lists the members that tests use. The others are for this package."""
 
-    def __init__(self, company: Company, request: Request, gate: Gate) -> None:
-        self._company = company
+    def __init__(self, group: Group, request: Request, gate: Gate) -> None:
+        self._group = group
         self._tasks: list[Task] | None = None
         self._is_dismissed = False
         self.request = request
@@ -110,7 +110,7 @@ class Holder(abc.ABC):
         if self.phase is Phase.WAITING and self.gate.all_have_reported():
             tasks = [self._task(rank, env) for rank, env in self.gate.reports().items()]
             self.holds = self._record_start(tasks)
-            self._company.history.holds += self.holds
+            self._group.history.holds += self.holds
             self._tasks, self.phase = tasks, self.phase.to(Phase.HOLDING)
             if self._is_dismissed:
                 self.leave(Phase.RELEASED)
@@ -135,7 +135,7 @@ class Holder(abc.ABC):
         for _ in ticks(ANSWER_TIMEOUT):
             if not self.gate.unreleased():
                 return
-            if look.is_due() and (disturbance := self._company.disturbance()):
+            if look.is_due() and (disturbance := self._group.disturbance()):
                 raise CouldNotCheck(disturbance)
         silent = [task for task in self._tasks or () if task.rank in self.gate.unreleased()]
         where = ", ".join(map(str, silent))
@@ -162,11 +162,11 @@ class Holder(abc.ABC):
         raise answer.error(str(self))
 
     def _task(self, rank: int, env: dict[str, str]) -> Task:
-        node = self._company.provider.inventory.nodes.get(env.get("SLURMD_NODENAME", ""))
+        node = self._group.provider.inventory.nodes.get(env.get("SLURMD_NODENAME", ""))
         return Task(node, rank, with_readable_gpus(env, node), not self.gate.is_script, self.gate)
 
     def _expect_binding(self) -> None:
-        nodes = self._company.provider.inventory.nodes.values()
+        nodes = self._group.provider.inventory.nodes.values()
         confined = [node for node in nodes if node.confines_devices]
         if confined and not self.gate.is_script:
             self.gate.ask_about({gpu.file for node in confined for gpu in node.gpus if gpu.file})
