@@ -6,7 +6,7 @@ import dataclasses
 import pytest
 
 from atf import Attached, Cluster, NotApplicable, Refused, Wrong
-from atf.conf.expectations import gpus_by_type, says
+from atf.conf.expectations import ANY_TYPE, gpus_by_type, says
 from atf.plugin.clusters import clusters_of
 from atf.rules.holds import judge
 from atf.slurm import hostlist, queries
@@ -24,9 +24,8 @@ def pytest_generate_tests(metafunc):
 
 
 def described(gpus):
-    if isinstance(gpus, int):
-        return f"{gpus} GPUs"
-    return " and ".join(f"{count} {type_}" for type_, count in gpus.items()) + " GPUs" * bool(gpus)
+    counts = (f"{count} {type_}".removesuffix(f" {ANY_TYPE}") for type_, count in gpus.items())
+    return f"{' and '.join(counts) or 0} GPUs"
 
 
 def differences(group, record):
@@ -37,13 +36,13 @@ def differences(group, record):
     if group is None:
         yield from [f"has {described(gpus)}, but is not in the file"] * bool(gpus)
         return
-    if group.gpus != (sum(gpus.values()) if isinstance(group.gpus, int) else gpus):
-        yield f"has {described(gpus or 0)}, and should have {described(group.gpus or 0)}"
+    if group.gpus != ({ANY_TYPE: sum(gpus.values())} if ANY_TYPE in group.gpus else gpus):
+        yield f"has {described(gpus)}, and should have {described(group.gpus)}"
     for kind in SHARED:
         if (count := total(record.gres, kind)) != getattr(group, kind):
             yield f"has {kind}:{count}, and should have {kind}:{getattr(group, kind)}"
     partitions = set(record.members("Partitions"))
-    if group.partitions not in (None, partitions):
+    if group.partitions is not None and set(group.partitions) != partitions:
         seen, due = (",".join(sorted(each)) or "none" for each in (partitions, group.partitions))
         yield f"is in partition {seen}, and should be in {due}"
     if record.trouble:

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from atf.conf import expectations
-from atf.conf.expectations import Expectations
 from atf.errors import BadInput
 from atf.slurm import hostlist
 from atf.slurm.environment import submit_default
 from atf.slurm.options import parse_options
+
+if TYPE_CHECKING:
+    from atf.conf.expectations import Expectations
 
 _SUBMIT_SETTINGS = ("partition", "account", "qos", "reservation")
 # What the run must know to choose its nodes, and to find its jobs again.
@@ -45,6 +46,8 @@ class Site:
     expect: Expectations | None = field(default=None, hash=False)
     free_gpus: bool = False
     """Whether the visit to every node takes only the GPUs that are free now."""
+    may_preempt: bool = False
+    """Whether jobs may go through a partition or QOS that preempts other people's."""
 
     def __post_init__(self) -> None:
         for name in self.job_options.keys() & _OWN_OPTIONS.keys():
@@ -90,6 +93,13 @@ def read_site(setting: Callable[[str], Any], workdir: Path, expect: Path | None)
         queue_wait=number("queue_wait"),
         query_rate=number("query_rate"),
         job_options={name: value for each in job_options for name, value in each.items()},
-        expect=expectations.read(expect) if expect else None,
+        expect=_expectations(expect) if expect else None,
         free_gpus=setting("free_gpus"),
+        may_preempt=setting("may_preempt"),
     )
+
+
+def _expectations(path: Path) -> Expectations:
+    from atf.conf.expectations import read
+
+    return read(path)

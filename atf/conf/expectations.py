@@ -9,8 +9,12 @@ import shlex
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
+import tomli
 
 from atf.errors import BadInput
 from atf.slurm import hostlist
@@ -19,41 +23,79 @@ from atf.slurm.options import GRES_COUNTS, as_words, parse_options
 
 FORMAT_VERSION = 1
 MAX_BYTES = 2**20
+MAX_NAMES = 2 * hostlist.MAX_NAMES
+"""The most that the file's host lists may stand for, all together."""
 UNTYPED = "untyped"
 """Stands for the type of GPUs that have none."""
+ANY_TYPE = "*"
+"""Stands for the type where the file gives a plain count."""
 
 _PLACEMENT = ("partition", "account", "qos", "reservation", "nodelist")
+_PROMISES = ("gpus", "cpus", "memory", "partition", "qos", "max_gpus")
+
+Text = Annotated[str, msgspec.Meta(pattern=r"\S")]
+Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
-@dataclass(frozen=True)
-class Group:
+# Values that the file spells in a way of its own. `_READERS` has the reader of each.
+class Names(tuple[str, ...]): ...
+
+
+class GpuCounts(dict[str, int]): ...
+
+
+class DriverVersion(tuple[int, ...]): ...
+
+
+class Megabytes(int): ...
+
+
+class Options(dict[str, str]): ...
+
+
+class Reasons(dict[str, str]): ...
+
+
+class Group(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Nodes that are alike. What is None is not compared."""
 
-    names: tuple[str, ...]
-    gpus: Mapping[str, int] | int
-    """By type, or in all where any type will do."""
-    mps: int = 0
-    shard: int = 0
-    partitions: frozenset[str] | None = None
+    names: Names
+    gpus: GpuCounts
+    mps: Count = 0
+    shard: Count = 0
+    partitions: Names | None = None
     real_cards: bool = False
-    model: str | None = None
+    model: Text | None = None
     """Part of each card's name."""
-    min_driver: tuple[int, ...] | None = None
+    min_driver: DriverVersion | None = None
     confinement: bool = False
     mps_enforced: bool = False
+    mps_multiuser: bool = False
+    health: Text | None = None
+    """A command that judges the cards, run inside the job."""
 
 
-@dataclass(frozen=True)
-class Policy:
-    """A job's request, and either the words that refuse it or what it gets on all of its nodes."""
+class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A job's request, and either the words that refuse it or what becomes of it."""
 
-    request: Mapping[str, str]
+    request: Options
     name: str = ""
-    refused: str | None = None
-    gpus: int | None = None
-    cpus: int | None = None
-    memory: int | None = None
-    """Megabytes."""
+    refused: Text | None = None
+    gpus: Count | None = None
+    cpus: Count | None = None
+    memory: Megabytes | None = None
+    partition: Text | None = None
+    qos: Text | None = None
+    max_gpus: Count | None = None
+    """The most that the user may hold in one such job."""
+
+    def __post_init__(self) -> None:
+        if bool(self.refused) == bool(self.promises):
+            raise BadInput(f"give either refused, or any of {', '.join(_PROMISES)}")
+
+    @property
+    def promises(self) -> dict[str, Any]:
+        return {name: value for name in _PROMISES if (value := getattr(self, name)) is not None}
 
     def __str__(self) -> str:
         return self.name or f"`{shlex.join(['sbatch', *as_words(self.request)])}`"
@@ -71,6 +113,14 @@ class Policy:
         return all(theirs[kind] >= count for kind, count in ours.items()) if ours else not theirs
 
 
+class _File(msgspec.Struct, forbid_unknown_fields=True):
+    version: Annotated[int, msgspec.Meta(ge=1)]
+    cluster: Text | None = None
+    nodes: tuple[Group, ...] = ()
+    out: Reasons | None = None
+    policy: tuple[Policy, ...] = ()
+
+
 @dataclass(frozen=True)
 class Expectations:
     path: Path
@@ -80,8 +130,12 @@ class Expectations:
     """The nodes that are known to take no jobs, each with the site's reason."""
     policies: tuple[Policy, ...] = ()
 
+    @cached_property
+    def _groups_by_node(self) -> dict[str, Group]:
+        return {name: group for group in self.groups for name in group.names}
+
     def group_of(self, node: str) -> Group | None:
-        return next((group for group in self.groups if node in group.names), None)
+        return self._groups_by_node.get(node)
 
     def barring(self, options: Mapping[str, str], said: str) -> Policy | None:
         """The policy by which the site refuses a job of these options with these words."""
@@ -119,8 +173,6 @@ def _gpus_asked(options: Mapping[str, str]) -> Counter[tuple[str, bool]]:
 
 def read(path: Path) -> Expectations:
     """Raises BadInput, naming the line or the key of a mistake."""
-    import tomli
-
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(MAX_BYTES + 1)
@@ -131,6 +183,8 @@ def read(path: Path) -> Expectations:
         raise BadInput(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise BadInput(f"{path}: save it as UTF-8") from None
+    except msgspec.ValidationError as error:
+        raise BadInput(f"{path}: {_in_plain_words(str(error))}") from None
     except (BadInput, tomli.TOMLDecodeError, RecursionError) as error:
         raise BadInput(f"{path}: {error}") from None
 
@@ -138,132 +192,107 @@ def read(path: Path) -> Expectations:
 def _expectations(path: Path, data: dict[str, Any]) -> Expectations:
     if type(version := data.get("version")) is int and version > FORMAT_VERSION:
         raise BadInput(f"version = {version} is newer than this atf reads; upgrade slurm-atf")
-    top = _table(data, _TOP, required=("version",))
-    groups, policies = top.get("nodes", ()), top.get("policy", ())
-    if not groups and not policies:
+    names = 0
+
+    def read_value(kind: type, value: object) -> object:
+        nonlocal names
+        try:
+            found = kind(_READERS[kind](value))
+        except msgspec.ValidationError as error:  # which would be passed on without its place
+            raise BadInput(str(error)) from None
+        if (names := names + (len(found) if kind in (Names, Reasons) else 0)) > MAX_NAMES:
+            raise BadInput(_TOO_MANY_NAMES)
+        return found
+
+    file = msgspec.convert(data, _File, dec_hook=read_value)
+    if not file.nodes and not file.policy:
         raise BadInput("it has no [[nodes]] and no [[policy]]; `atf expect` writes a first file")
-    for name, count in Counter(name for group in groups for name in group.names).most_common(1):
+    for name, count in Counter(name for group in file.nodes for name in group.names).most_common(1):
         if count > 1:
             raise BadInput(f"nodes: names: {name} is listed twice")
-    return Expectations(path, top.get("cluster"), groups, top.get("out", {}), policies)
+    return Expectations(path, file.cluster, file.nodes, file.out or {}, file.policy)
 
 
-def _table(
-    data: object, readers: Mapping[str, Callable[[Any], Any]], required: tuple[str, ...]
-) -> dict[str, Any]:
-    values = {}
-    for key, value in _of(dict, "a table")(data).items():
-        if key not in readers:
-            near = difflib.get_close_matches(key.lower(), readers, 1)
-            hint = f"did you mean {near[0]}?" if near else f"the keys are {', '.join(readers)}"
-            raise BadInput(f"there is no key {key!r}; {hint}")
-        try:
-            values[key] = readers[key](value)
-        except BadInput as error:
-            raise BadInput(f"{key}: {error}") from None
-    if missing := [key for key in required if key not in values]:
-        raise BadInput(f"the key {missing[0]} is missing")
-    return values
+_TOO_MANY_NAMES = f"the host lists stand for more than {MAX_NAMES:,} names, which is the limit"
+_TABLES = {"": _File, "nodes": Group, "policy": Policy}
+_PLAIN = {
+    r"Object missing required field `(.*)`": r"the key \1 is missing",
+    r"Expected `int[^,]*": "expected a whole number from 0 up, without quotes",
+    r"Expected `str[^,]*": "expected text in quotes",
+    r"Expected `bool[^,]*": "expected true or false",
+    r"Expected `array`": "expected tables in [[double brackets]]",
+    r"Expected `object`": "expected a table",
+    r", got `\w+`": "",
+}
 
 
-def _of(kind: type, words: str, holds: Callable[[Any], object] = lambda _: True) -> Any:
-    def checked(value: object) -> Any:
-        if type(value) is not kind or not holds(value):
-            raise BadInput(f"expected {words}, found {str(value)[:60]!r}")
-        return value
-
-    return checked
-
-
-_text = _of(str, "text in quotes", str.strip)
-_flag = _of(bool, "true or false")
-_count = _of(int, "a whole number, without quotes", lambda number: number >= 0)
-
-
-def _each(read_one: Callable[[Any], Any]) -> Callable[[Any], tuple[Any, ...]]:
-    def read_all(tables: object) -> tuple[Any, ...]:
-        entries = []
-        for number, table in enumerate(_of(list, "tables in [[double brackets]]")(tables), 1):
-            try:
-                entries.append(read_one(table))
-            except BadInput as error:
-                raise BadInput(f"entry {number}: {error}") from None
-        return tuple(entries)
-
-    return read_all
+def _in_plain_words(complaint: str) -> str:
+    """msgspec's "Expected `int`, got `str` - at `$.nodes[0].mps`", for one who has typed TOML."""
+    text, _, place = complaint.partition(" - at `$")
+    steps = re.findall(r"\w+", place)
+    if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", text, re.DOTALL):
+        keys = _TABLES[steps[0] if steps else ""].__struct_fields__
+        near = difflib.get_close_matches(unknown[1].lower(), keys, 1)
+        hint = f"did you mean {near[0]}?" if near else f"the keys are {', '.join(keys)}"
+        text = f"there is no key {unknown[1]!r}; {hint}"
+    for theirs, ours in _PLAIN.items():
+        text = re.sub(theirs, ours, text)
+    return ": ".join([*(f"entry {int(at) + 1}" if at.isdecimal() else at for at in steps), text])
 
 
-def _names(value: object) -> tuple[str, ...]:
+def _spelt(value: object, pattern: str, words: str) -> re.Match[str]:
+    match = re.fullmatch(pattern, str(value), re.IGNORECASE | re.DOTALL)
+    if not match or type(value) not in (str, int):
+        raise BadInput(f"expected {words}, found {str(value)[:60]!r}")
+    return match
+
+
+def _names(value: object) -> list[str]:
     """A host list, or a list of such."""
-    lists = value if isinstance(value, list) else [value]
-    return tuple(name for each in lists for name in hostlist.expand(_text(each)))
+    lists = msgspec.convert(value if isinstance(value, list) else [value], list[Text])
+    return hostlist.expand(",".join(lists))
 
 
-def _gpus(value: object) -> Mapping[str, int] | int:
+def _gpus(value: object) -> dict[str, int]:
     if not isinstance(value, dict):
-        return int(_of(int, "a count, or counts by type as in { a100 = 4 }")(value))
+        value = {ANY_TYPE: int(_spelt(value, "[0-9]+", "a count, or as in { a100 = 4 }")[0])}
     by_type: dict[str, int] = {}
     for name, count in value.items():
-        if isinstance(count, dict):  # TOML reads a bare 1g.10gb as a table within a table
-            by_type.update({f"{name}.{rest}".lower(): _count(n) for rest, n in count.items()})
-        else:
-            by_type[name.lower()] = _count(count)
+        # TOML reads a bare 1g.10gb as a table within a table.
+        inner = count if isinstance(count, dict) else {"": count}
+        for rest, number in inner.items():
+            by_type[f"{name}.{rest}".rstrip(".").lower()] = msgspec.convert(number, Count)
     return {name: count for name, count in by_type.items() if count}
 
 
-def _driver(value: object) -> tuple[int, ...]:
-    words = 'a version in quotes, as in "550.54"'
-    text = str(value) if type(value) is int else value
-    version = _of(str, words, re.compile(r"[0-9]{1,6}(\.[0-9]{1,6})*").fullmatch)(text)
-    return tuple(map(int, version.split(".")))
+def _driver(value: object) -> Iterable[int]:
+    version = _spelt(value, r"[0-9]{1,6}(\.[0-9]{1,6})*", 'a version in quotes, as in "550.54"')
+    return map(int, version[0].split("."))
 
 
 def _megabytes(value: object) -> int:
-    if not (match := re.fullmatch(r"([0-9]{1,12}) ?(?:([MGT])i?B?)?", str(value), re.IGNORECASE)):
-        raise BadInput(f'expected megabytes, or a size such as "32G", found {str(value)[:60]!r}')
-    return int(match[1]) << 10 * "MGT".index((match[2] or "M").upper())
+    size = _spelt(value, r"([0-9]{1,12}) ?(?:([MGT])i?B?)?", 'megabytes, or a size such as "32G"')
+    return int(size[1]) << 10 * "MGT".index((size[2] or "M").upper())
 
 
 def _request(value: object) -> dict[str, str]:
-    return parse_options(_of(str, "sbatch's options in quotes")(value).removeprefix("sbatch"))
+    return parse_options(_spelt(value, "(?:sbatch)?(.*)", "sbatch's options in quotes")[1])
 
 
 def _out(value: object) -> dict[str, str]:
-    reasons = _of(dict, 'a table of nodes and reasons, as in gpu07 = "new board"')(value)
-    return {name: _text(reason) for names, reason in reasons.items() for name in _names(names)}
+    reasons: dict[str, str] = {}
+    for names, reason in msgspec.convert(value, dict[str, Any]).items():
+        reasons.update(dict.fromkeys(hostlist.expand(names), msgspec.convert(reason, Text)))
+        if len(reasons) > MAX_NAMES:
+            raise BadInput(_TOO_MANY_NAMES)
+    return reasons
 
 
-def _policy(data: object) -> Policy:
-    values = _table(data, _POLICY, required=("request",))
-    if ("refused" in values) == bool(values.keys() & {"gpus", "cpus", "memory"}):
-        raise BadInput("give either refused, or any of gpus, cpus and memory")
-    return Policy(**values)
-
-
-_POLICY = {
-    "name": _text,
-    "request": _request,
-    "refused": _text,
-    "gpus": _count,
-    "cpus": _count,
-    "memory": _megabytes,
-}
-_GROUP = {
-    "names": _names,
-    "gpus": _gpus,
-    "mps": _count,
-    "shard": _count,
-    "partitions": lambda value: frozenset(_names(value)),
-    "real_cards": _flag,
-    "model": _text,
-    "min_driver": _driver,
-    "confinement": _flag,
-    "mps_enforced": _flag,
-}
-_TOP = {
-    "version": _of(int, f"{FORMAT_VERSION}, without quotes", lambda number: number >= 1),
-    "cluster": _text,
-    "nodes": _each(lambda data: Group(**_table(data, _GROUP, required=("names", "gpus")))),
-    "out": _out,
-    "policy": _each(_policy),
+_READERS: dict[type, Callable[[Any], Any]] = {
+    Names: _names,
+    GpuCounts: _gpus,
+    DriverVersion: _driver,
+    Megabytes: _megabytes,
+    Options: _request,
+    Reasons: _out,
 }

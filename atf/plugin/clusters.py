@@ -18,7 +18,7 @@ from atf.cluster.shape import Shape
 from atf.cluster.site import Site, read_site
 from atf.defects.acceptance import Acceptance
 from atf.errors import AtfError, BadInput, CannotRun
-from atf.plugin.options import path, setting
+from atf.plugin.options import path, refuse_empty, setting
 from atf.plugin.run import leads_workers, run_of
 from atf.sandbox import programs
 from atf.sandbox.pool import Pool
@@ -31,6 +31,7 @@ _PROGRESS_SECONDS = 5
 class Clusters:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
+        refuse_empty(config)
         self._choice = setting(config, "cluster") or "auto"
         if self._choice not in _CHOICES:
             raise BadInput(f"--atf-cluster is one of {', '.join(_CHOICES)}, not {self._choice!r}")

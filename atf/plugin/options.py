@@ -25,6 +25,8 @@ OPTIONS = {
     "expect": ("FILE", "fail where the cluster differs from this site.toml"),
     "every_node": ("", "also check each GPU of each selected node"),
     "free_gpus": ("", "check just the GPUs that are free now; delay nobody"),
+    "may_preempt": ("", "allow jobs that could preempt other people's"),
+    "dry_run": ("", "print the plan, and start no job"),
     "real_gpus": ("", "insist on real cards; a sandbox takes this machine's"),
     "accept_defect": ("ID...", "known defects that fail nothing: ids, all or none"),
     "report": ("DIR", "write report.html, report.json and junit.xml here"),
@@ -78,20 +80,28 @@ def setting(config: pytest.Config, name: str) -> Any:
     return (typed or stored).strip() if isinstance(stored, str) else typed or stored
 
 
+def refuse_empty(config: pytest.Config) -> None:
+    """An unset shell variable must not widen a run, or turn one of its checks off."""
+    for name, (takes, _) in OPTIONS.items():
+        typed = config.getoption(f"atf_{name}") if takes and name != "note" else None
+        if any(text is not None and not text.strip() for text in _listed(typed)):
+            import pytest
+
+            what = {"DIR": "folder", "FILE": "file"}.get(takes.rstrip("."), "value")
+            raise pytest.UsageError(f"{flag(name)} needs a {what}. Is a shell variable unset?")
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
 def paths(config: pytest.Config, name: str) -> list[Path]:
     """A path in an ini file counts from that file, and a typed one from where it was typed."""
     here, typed = config.invocation_params.dir, config.getoption(f"atf_{name}")
-    if typed == "" and name != "workdir":  # as from an unset variable
-        import pytest
-
-        raise pytest.UsageError(
-            f"{flag(name)} needs a {'file' if 'FILE' in OPTIONS[name] else 'folder'}"
-        )
     beside_ini = config.inipath.parent if config.inipath and config.inipath.is_file() else here
-    texts = given if isinstance(given := setting(config, name), list) else [given]
     return [
         (here if typed and text in typed else beside_ini) / Path(text).expanduser()
-        for text in texts
+        for text in _listed(setting(config, name))
         if text
     ]
 

@@ -11,12 +11,14 @@ from tests import harness
 from tests.harness import ATF, ATTACH
 
 SAMPLE = Path(__file__).parent / "samples/site-v1.toml"
+MANY_GROUPS = "".join(f'[[nodes]]\nnames = "x{n}y[1-60000]"\ngpus = 1\n' for n in range(999))
+MANY_OUT = "".join(f'"x{n}y[1-60000]" = "a"\n' for n in range(999))
 
 
 def test_version_1_opens_whole():
     expect = read(SAMPLE)
 
-    names, partitions = ("gpu01", "gpu02", "gpu03", "gpu04"), {"gpu", "debug"}
+    names, partitions = ("gpu01", "gpu02", "gpu03", "gpu04"), ("gpu", "debug")
     assert expect.groups == (
         Group(names, {"a100": 4}, 400, 0, partitions, True, "A100", (550, 54), True, True),
         Group(("mig1",), {"1g.10gb": 7, "a100": 1}),
@@ -53,6 +55,18 @@ def test_file_as_people_type_it_reads_the_same(tmp_path, old, new):
         ('"--exclusive"', '"exclusive"', "request: cannot read 'exclusive'"),
         ("cpus = 8", 'refused = "no"', "either refused, or"),
         ("[out]", "#" * 2**20, "the limit is 1 MiB"),
+        (
+            "[out]",
+            "".join(f'[[nodes]]\nnames="x{n}y[1-60000]"\ngpus=1\n' for n in range(999)) + "[out]",
+            "131,072 names",
+        ),
+        (
+            "[out]",
+            "[out]\n" + "".join(f'"x{n}y[1-60000]"="a"\n' for n in range(999)),
+            "131,072 names",
+        ),
+        ("real_cards = true", 'real_cards = "yes"', "real_cards: expected true or false$"),
+        ("a100 = 4", "a100 = -4", "entry 1: gpus: expected a whole number"),
     ],
     ids=lambda text: text[:20],
 )
@@ -78,7 +92,7 @@ def test_mistake_is_named(tmp_path, old, new, words):
     ],
 )
 def test_policy_excuses_requests_of_its_kind_only(barred, asked, is_covered):
-    assert Policy(parse_options(barred)).covers(parse_options(asked)) == is_covered
+    assert Policy(parse_options(barred), refused="no").covers(parse_options(asked)) == is_covered
 
 
 def test_cluster_is_what_it_wrote_until_it_changes(tmp_path):
