@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,6 +16,8 @@ from atf.slurm.gres import SHARED, Gres, total
 from atf.slurm.records import NodeRecord
 from atf.slurm.releases import NEWEST, allocates_sockets, supports
 from atf.slurm.version import Version
+
+_WHOLE_NODES = (("OverSubscribe", "EXCLUSIVE"), ("Exclusive", "NODE"), ("Exclusive", "TOPO"))
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class Node:
     config: Mapping[str, str] = field(default_factory=dict)
     """slurm.conf as it holds for this node's partition, with keys in lower case."""
     gres_conf: GresConf | None = None
+    _known_types: dict[int, str] = field(default_factory=dict, init=False)
 
     def __str__(self) -> str:
         return self.name
@@ -90,9 +94,7 @@ class Node:
     @property
     def is_given_whole(self) -> bool:
         """Whether every job gets the whole node, whatever it asks for."""
-        return self.has_setting("OverSubscribe", "EXCLUSIVE") or self.has_setting(
-            "Exclusive", "NODE"
-        )
+        return any(self.has_setting(*setting) for setting in _WHOLE_NODES)
 
     @property
     def is_given_by_socket(self) -> bool:
@@ -113,23 +115,41 @@ class Node:
 
     @cached_property
     def gpus(self) -> tuple[Gpu, ...]:
-        """By index. Slurm numbers them type by type, in the order of the node's `Gres=`."""
+        """By index. Slurm numbers those of gres.conf type by type, in the order of `Gres=`."""
+        types = [i.type for i in self.record.gres if i.name == "gpu" for _ in range(i.count)]
+        if self.detection or self.gres_conf is None:
+            known = self._known_types
+            others = (Counter(types) - Counter(known.values())).elements()
+            return tuple(Gpu(i, known.get(i) or next(others, None)) for i in range(len(types)))
         listed = [
             (line, file)
             for line in self.gres_lines("gpu") or ()
             for file in line.files or line.multiple_files[:1]
         ]
         gpus: list[Gpu] = []
-        for item in self.record.gres:
-            for _ in range(item.count if item.name == "gpu" else 0):
-                match = next((at for at in listed if _same_type(at[0].type, item.type)), None)
-                if match is None or self._detection:  # detection orders devices its own way
-                    gpus.append(Gpu(len(gpus), item.type))
-                    continue
+        for index, type_ in enumerate(types):
+            if match := next((at for at in listed if _same_type(at[0].type, type_)), None):
                 listed.remove(match)
                 line, file = match
-                gpus.append(Gpu(len(gpus), item.type, file, line.core_ids, line.link_counts))
+                gpus.append(Gpu(index, type_, file, line.core_ids, line.link_counts))
+            else:
+                gpus.append(Gpu(index, type_))
         return tuple(gpus)
+
+    def learn_types(self, types: Mapping[int, str]) -> None:
+        """Takes the types by index from the record of a job whose GPUs are all of one type.
+
+        AutoDetect numbers GPUs card by card, so MIG profiles interleave, and only GPUs in use show
+        how. The record of a job of mixed types lists its indices as if they did not.
+        """
+        if len(set(types.values())) == 1 and not types.items() <= self._known_types.items():
+            self._known_types.update(types)
+            vars(self).pop("gpus", None)
+
+    def is_type_known(self, index: int) -> bool:
+        """Whether the type of a GPU in `gpus` is more than a guess."""
+        is_listed = self.gres_conf is not None and not self.detection
+        return is_listed or index in self._known_types or len(self.gpu_types) < 2
 
     @property
     def is_gpu_node(self) -> bool:
@@ -187,8 +207,13 @@ class Node:
         if self.gres_conf is None:
             return DEVICE_VARIABLES[:1]
         has_intels = self.supports("ZE_AFFINITY_MASK")
-        named = self.gres_conf.device_variables(self.name)
+        named = self.gres_conf.device_variables(self.name) or ()
         return tuple(name for name in named if has_intels or name != "ZE_AFFINITY_MASK")
+
+    @cached_property
+    def is_of_any_vendor(self) -> bool:
+        """Whether its cards decide which variable names a job's devices: AutoDetect=full."""
+        return self.gres_conf is not None and self.gres_conf.device_variables(self.name) is None
 
     def supports(self, feature: str) -> bool:
         """Whether its cluster's release has a feature of `atf.slurm.releases`."""
@@ -206,7 +231,8 @@ class Node:
         return None if lines is None else frozenset(f for line in lines for f in line.flags)
 
     @property
-    def _detection(self) -> str | None:
+    def detection(self) -> str | None:
+        """Its `AutoDetect=`, in lower case."""
         setting = self.gres_conf.autodetect_for(self.name) if self.gres_conf else None
         return setting.method if setting else None
 

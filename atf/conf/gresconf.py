@@ -125,11 +125,13 @@ class GresConf:
         setting = self._autodetects.get(name) or self._autodetects.get(None)
         return setting if setting and setting.method != "off" else None
 
-    def device_variables(self, name: str) -> tuple[str, ...]:
-        """The variables that name a GPU job's devices on a node, by its `Flags=`."""
+    def device_variables(self, name: str) -> tuple[str, ...] | None:
+        """The variables that name a GPU job's devices on a node. None if its cards decide that."""
         flags = {flag for line in self.for_node(name) if line.name == "gpu" for flag in line.flags}
         if not flags & ENV_FLAGS:
             detection = self.autodetect_for(name)
+            if detection and detection.method == "full":
+                return None
             flags = {detection.vendor_flag} if detection else set(VENDOR_FLAGS)
         if "no_gpu_env" in flags:
             return ()

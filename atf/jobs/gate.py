@@ -13,7 +13,7 @@ from pathlib import Path
 from atf.cluster.polling import happens
 from atf.cluster.workspace import Workspace
 from atf.slurm.commands import COMMAND_TIMEOUT, CommandTimeout, Result
-from atf.slurm.environment import DEVICE_VARIABLES, PERCENTAGE
+from atf.slurm.environment import DEVICE_VARIABLES, PERCENTAGE, PIPES
 
 GPU_VARIABLES = (
     *DEVICE_VARIABLES, PERCENTAGE,
@@ -23,7 +23,7 @@ GPU_VARIABLES = (
 _REPORTED = (
     *GPU_VARIABLES,
     "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURMD_NODENAME",
-    "SLURM_CPUS_ON_NODE",
+    "SLURM_CPUS_ON_NODE", PIPES, "HIP_VISIBLE_DEVICES",
 )  # fmt: skip
 
 

@@ -23,6 +23,19 @@ class Card:
     driver: str
 
 
+@dataclass(frozen=True)
+class Health:
+    """What the site's own health command said, inside a job of these GPUs."""
+
+    command: str
+    gpus: tuple[int, ...]
+    exit_code: int | None
+    """None if it did not end in time."""
+    output: str
+    """Its last lines."""
+    seconds: float
+
+
 @dataclass
 class Observations:
     warnings: list[str] = field(default_factory=list)
@@ -30,6 +43,8 @@ class Observations:
     remarks: list[str] = field(default_factory=list)
     """What the verdict must say of itself, such as what was not looked at."""
     cards: list[Card] = field(default_factory=list)
+    health: dict[str, Health] = field(default_factory=dict)
+    """By the node's name."""
     is_right: dict[Place, bool] = field(default_factory=dict)
     """Filled by a test that judges each GPU by itself."""
     passed_over: dict[Place, LeftOut] = field(default_factory=dict)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from atf.cluster.node import Node
 from atf.errors import NotApplicable, Wrong
-from atf.slurm.environment import DEVICE_VARIABLES, PERCENTAGE
+from atf.slurm.environment import DEVICE_VARIABLES, PERCENTAGE, PIPES
 
 _NUMBER = re.compile(r"0|[1-9][0-9]*")
 _UUID = re.compile(r"(GPU|MIG)-[\w/-]+")
@@ -36,6 +36,8 @@ class View:
         by_uuid = any(map(_UUID.fullmatch, seen))
         if self._are_left_by_the_script:
             return ()
+        if seen in ([], ["0"]) and self._may_have_a_daemon_for_its_gpu:
+            return self.indices(self.index_variable)
         renumbered = self.node and self.node.confines_devices and name in DEVICE_VARIABLES
         renumbered = renumbered or (PERCENTAGE in self.env and self._lacks(_MPS_INDEX))
         if not seen or not (by_uuid or renumbered):
@@ -67,6 +69,8 @@ class View:
         """The variable that tells programs on this node which GPUs to use."""
         if self.node is None or PERCENTAGE in self.env:
             return DEVICE_VARIABLES[0]
+        if self.node.is_of_any_vendor:
+            return next(filter(self.env.__contains__, DEVICE_VARIABLES), DEVICE_VARIABLES[0])
         return (*self.node.device_variables, self.index_variable)[0]
 
     @property
@@ -93,6 +97,15 @@ class View:
     def _are_left_by_the_script(self) -> bool:
         is_given_none = self.in_step and "SLURM_STEP_GPUS" not in self.env
         return is_given_none and self._lacks("cleared variables in a step without GRES")
+
+    @property
+    def _may_have_a_daemon_for_its_gpu(self) -> bool:
+        """Its clients know that GPU as 0, or need no variable. Only the card shows which it is."""
+        if self.node is None or PERCENTAGE not in self.env:
+            return False
+        settings = self.node.config
+        has_prolog = any(name.startswith("prolog[") for name in settings)
+        return PIPES in self.env or has_prolog or settings.get("prolog", "(null)") != "(null)"
 
     def _lacks(self, feature: str) -> bool:
         return self.node is not None and not self.node.supports(feature)

@@ -11,12 +11,13 @@ DEVICE_VARIABLES = (
     "GPU_DEVICE_ORDINAL",
 )
 PERCENTAGE = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
+PIPES = "CUDA_MPS_PIPE_DIRECTORY"
 
 SCRUBBED_PREFIXES = (
     "SLURM_", "SLURMD_", "SBATCH_", "SRUN_", "SALLOC_", "SQUEUE_", "SINFO_", "SCANCEL_",
-    "SCONTROL_", "SACCT_",
+    "SCONTROL_", "SACCT_", "CUDA_",
 )  # fmt: skip
-SCRUBBED_NAMES = (*DEVICE_VARIABLES, PERCENTAGE)
+SCRUBBED_NAMES = (*DEVICE_VARIABLES, PERCENTAGE, "HIP_VISIBLE_DEVICES")
 
 # How the user reaches the cluster, and where they may submit. Each command reads its own spelling.
 CONNECTION = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET")
@@ -25,7 +26,7 @@ SUBMIT_PREFIXES = ("SBATCH_", "SALLOC_", "SLURM_")
 
 
 def scrubbed(environ: Mapping[str, str]) -> dict[str, str]:
-    """`environ` without an enclosing job's variables and the user's defaults for Slurm."""
+    """`environ` without an enclosing job's variables and the user's own for Slurm and CUDA."""
     return {
         name: value
         for name, value in environ.items()
