@@ -28,11 +28,12 @@ def cards(cluster):
 
 
 @pytest.mark.atf_reads_only
-def test_every_gpu_node_takes_jobs(records):
+def test_every_gpu_node_takes_jobs(cluster, records):
     """No GPU node is drained, down or invalid, or hides the GPUs that gres.conf gives it."""
-    troubles = [trouble_of(node, record) for node, record in records.items()]
+    troubles = {node.name: trouble_of(node, record) for node, record in records.items()}
+    cluster.history.observed.blamed.update(filter(troubles.get, troubles))
 
-    assert list(filter(None, troubles)) == []
+    assert list(filter(None, troubles.values())) == []
 
 
 def a_task_per_gpu(node, gpus):

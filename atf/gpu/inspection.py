@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 from weakref import WeakKeyDictionary
 
 from atf.cluster.node import Node
-from atf.conf.expectations import Group
+from atf.conf.expectations import GpuCounts, Group, Names
 from atf.errors import CouldNotCheck, NotApplicable, Wrong
 from atf.gpu import asking, files, promises
 from atf.gpu.asking import NoProbe, Waiting, finish, output_of, together
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from atf.jobs.task import Task
 
 _T = TypeVar("_T")
-_NO_DEMANDS = Group(names=(), gpus=0)
+_NO_DEMANDS = Group(Names(), GpuCounts())
 _NO_PROBE = "that have neither python3 nor nvidia-smi"
 # What a neighbour can do to a share of a card: take all memory, or keep MPS for another user.
 _CROWDED = re.compile("OUT_OF_MEMORY|not answer|MPS_|UNAVAILABLE")

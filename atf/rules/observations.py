@@ -45,6 +45,8 @@ class Observations:
     cards: list[Card] = field(default_factory=list)
     health: dict[str, Health] = field(default_factory=dict)
     """By the node's name."""
+    blamed: set[str] = field(default_factory=set)
+    """The nodes that its complaints are about."""
     is_right: dict[Place, bool] = field(default_factory=dict)
     """Filled by a test that judges each GPU by itself."""
     passed_over: dict[Place, LeftOut] = field(default_factory=dict)

@@ -103,9 +103,7 @@ class View:
         """Its clients know that GPU as 0, or need no variable. Only the card shows which it is."""
         if self.node is None or PERCENTAGE not in self.env:
             return False
-        settings = self.node.config
-        has_prolog = any(name.startswith("prolog[") for name in settings)
-        return PIPES in self.env or has_prolog or settings.get("prolog", "(null)") != "(null)"
+        return PIPES in self.env or not {"prolog", "prolog[0]"}.isdisjoint(self.node.config)
 
     def _lacks(self, feature: str) -> bool:
         return self.node is not None and not self.node.supports(feature)

@@ -122,8 +122,8 @@ def _site_with_cards(tmp_path_factory):
     with fake_machine(tmp_path_factory.mktemp("cards")) as machine:
         lines = ["Name=gpu Type=h100 File={dev}/nvidia[0-1]", "Name=mps Count=200"]
         nodes = NodeShape(count=3, gres="gpu:h100:2,mps:200", gres_conf=lines)
-        pipes = {"CUDA_MPS_PIPE_DIRECTORY": str(machine.folder)}
-        with Sandbox(Shape((nodes,), environment=pipes)) as machine.site:
+        prolog = f"echo export CUDA_MPS_PIPE_DIRECTORY={machine.folder}"
+        with Sandbox(Shape((nodes,), scripts={"TaskProlog": prolog})) as machine.site:
             yield machine
 
 

@@ -22,7 +22,7 @@ def spy(cluster):
     line = {
         "right": [f"{node}:{gpu}" for (node, gpu), right in seen.is_right.items() if right],
         "wrong": [f"{node}:{gpu}" for (node, gpu), right in seen.is_right.items() if not right],
-        "busy": [f"{node}:{gpu}" for node, gpu in seen.passed_over if (node, gpu) not in seen.is_right],
+        "busy": [f"{node}:{gpu}" for node, gpu in seen.passed_over.keys() - seen.is_right.keys()],
         "cards": [f"{card.node}:{card.gpu} {card.uuid}" for card in seen.cards],
         "words": seen.warnings + seen.remarks,
     }

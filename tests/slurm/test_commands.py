@@ -14,9 +14,10 @@ from tests.harness import has_ended
 
 
 def test_an_enclosing_job_and_personal_defaults_are_scrubbed():
-    kept = {"PATH": "/bin", "SLURM_CONF": "/c", "CUDA_MPS_PIPE_DIRECTORY": "/p"}
+    kept = {"PATH": "/bin", "SLURM_CONF": "/c"}
     names = "SLURM_JOB_ID SBATCH_GRES SRUN_X SALLOC_X SQUEUE_FORMAT SLURM_TIME_FORMAT SCANCEL_USER"
     names += " CUDA_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
+    names += " CUDA_MPS_PIPE_DIRECTORY CUDA_DEVICE_ORDER CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"
 
     assert scrubbed({**kept, **dict.fromkeys(names.split(), "1")}) == kept
 
