@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 from atf.cluster import limits
 from atf.cluster.node import Node
+from atf.cluster.request import Request
 from atf.conf.conffile import Place
 from atf.conf.siteconf import NodeGroup, SiteConf
 from atf.conf.slurmconf import Record
@@ -27,6 +28,7 @@ NO_DEFAULT = FindingKind(
 NO_MEMORY = FindingKind("no-real-memory", "no `RealMemory`: the node has 1 MB to hand out")
 FEW_CPUS = FindingKind("too-few-cpus", "fewer cores than GPUs: some GPUs are never used at once")
 
+PLAIN_JOB = Request({"gres": "gpu:1"})
 _PLAIN = "a job that asks only for --gres=gpu:1"
 
 _FOR_EACH_GPU = ("DefCpuPerGPU", "DefMemPerGPU")

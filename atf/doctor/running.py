@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection, Iterator
 
-from atf.cluster import limits
+from atf.cluster import fit, limits
 from atf.cluster.node import Node
 from atf.doctor import access, defaults
 from atf.doctor.finding import Finding, FindingKind
 from atf.doctor.live import Live
 from atf.slurm.gres import total
-from atf.waits import pending
+from atf.waits import lacks
 
 STRANDED = FindingKind(
     "stranded-gpus", "idle GPUs beside which no CPU or memory is free, at this moment"
@@ -32,9 +32,9 @@ def check(live: Live, on_file: Collection[str]) -> Iterator[Finding]:
             found = [finding for node in views for finding in defaults.of_node(node)]
             found += access.of_node(Node(record, live.config), has_partitions=bool(settings))
             yield from (dataclasses.replace(finding, nodes=(name,)) for finding in found)
-        reasons = [pending.stranded(node) for node in views]
-        if reasons and all(reasons) and record.number("CPUAlloc"):
-            stranded[name] = pending.idle_gpus(views[0]), str(reasons[0])
+        reasons = [_stranded(node) for node in views if record.number("CPUAlloc")]
+        if reasons and all(reasons):
+            stranded[name] = fit.Room.free(views[0]).has("gpu").number, str(reasons[0])
     if stranded:
         first, (_, reason) = next(iter(stranded.items()))
         finding = STRANDED.warning(
@@ -45,3 +45,12 @@ def check(live: Live, on_file: Collection[str]) -> Iterator[Finding]:
             "one a partition with MaxCPUsPerNode and MaxMemPerNode.",
         )
         yield dataclasses.replace(finding, nodes=tuple(stranded))
+
+
+def _stranded(node: Node) -> str | None:
+    """Why no job of one GPU and the site's defaults can have this node's idle GPUs, if none can."""
+    room = fit.Room.free(node)
+    if node.record.trouble or node.is_given_whole or not room.has("gpu").number:
+        return None
+    found = room.lacks(fit.least(defaults.PLAIN_JOB, node))
+    return lacks.at_present(found[0], room) if found else None

@@ -1,1 +1,1 @@
-"""Why a job waits, and which GPUs are stranded: for `atf why`, the doctor and our own jobs."""
+"""Why a job waits or ended badly. Pure: records in, causes out."""

@@ -1,245 +1,245 @@
-"""Why a job waits: records in, causes out. It asks nothing and changes nothing."""
+"""Why a job waits, node by node."""
 
 from __future__ import annotations
 
-import enum
-import re
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timedelta
 
-from atf.cluster import limits
+from atf.cluster import fit
+from atf.cluster.limits import minutes
 from atf.cluster.node import Node
 from atf.slurm import hostlist
-from atf.slurm.gres import SHARED, Allocation, total
+from atf.slurm.gres import Allocation
 from atf.slurm.records import JobRecord
-from atf.waits.demand import Demand
+from atf.waits import asked, lacks, stated
+from atf.waits.cause import Cause, CauseKind, named, user_of
+from atf.waits.reasons import BEHIND, HOPELESS, PER_USER, is_about_resources
+from atf.waits.reservations import Reservations, has_flag, has_node, keeping
 
-# Reasons that only an administrator can lift.
-HOPELESS = re.compile(
-    r"Partition(Config|Down|Inactive|NodeLimit|TimeLimit)|BadConstraints|Invalid(Account|QOS)"
-    r"|(Account|QOS)NotAllowed|DependencyNeverSatisfied|JobHeld\w+|\w*(launch_failed|held)\w*"
-    r"|(Assoc|QOS)Max\w*Per(Job|Node)\w*|QOSMin\w+|MaxMemPerLimit|ReservationDeleted"
-)
-PER_USER = re.compile(r"QOSMax\w+PerUser|AssocMaxJobsLimit")
-BEHIND = re.compile(r"Priority|ReqNodeNotAvail|Nodes.required.for.job")
-"""What Slurm says of a job whose nodes are kept for one ahead of it."""
+__all__ = ["BEHIND", "HOPELESS", "PER_USER", "Cause", "CauseKind", "Scene", "explain"]
 
-Reservations = Mapping[str, Mapping[str, str]]
-
-
-class CauseKind(enum.Enum):
-    HELD = enum.auto()
-    LIMIT = enum.auto()
-    UNFIT = enum.auto()
-    OUT = enum.auto()
-    RESERVED = enum.auto()
-    """By a reservation that runs now, and that the job did not name."""
-    LATER = enum.auto()
-    BUSY = enum.auto()
-    UNKNOWN = enum.auto()
-
-
-_BY_REASON = {
-    r"JobHeld|.*held|Dependency|BeginTime": (CauseKind.HELD, "it is not to start yet"),
-    r"Assoc|QOS|Max\w+PerAccount|JobArrayTaskLimit|Licenses": (
-        CauseKind.LIMIT,
-        "a limit holds it back",
-    ),
-    r"Partition(Down|Inactive)": (CauseKind.OUT, "its partition starts no jobs"),
-    r"Partition\w+Limit|MaxMemPerLimit": (
-        CauseKind.LIMIT,
-        "it asks for more than its partition allows",
-    ),
-    r"Reservation": (CauseKind.LATER, "its reservation has not begun, or is gone"),
-}
+RUNNING_STATES = ("RUNNING", "SUSPENDED", "COMPLETING", "CONFIGURING")
+_Held = tuple[JobRecord, Allocation]
 
 
 @dataclass(frozen=True)
-class Cause:
-    kind: CauseKind
-    text: str
-    nodes: tuple[str, ...] = ()
-    holders: tuple[str, ...] = ()
-    """Who has what is lacking, as far as that can be seen."""
-    reservation: str | None = None
+class Scene:
+    """What else is known of the cluster. Whatever is left out only makes the causes vaguer."""
 
-    def __str__(self) -> str:
-        return f"{hostlist.compress(list(self.nodes))}: {self.text}" if self.nodes else self.text
+    jobs: Sequence[JobRecord] = ()
+    partition: Mapping[str, str] = field(default_factory=dict)
+    islands: Sequence[frozenset[str]] = ()
+    """The nodes under each switch, or in each block."""
+    now: datetime = field(default_factory=datetime.now)
 
 
 def explain(
-    job: JobRecord,
-    nodes: Sequence[Node],
-    reservations: Reservations,
-    running: Sequence[JobRecord] = (),
+    job: JobRecord, nodes: Sequence[Node], reservations: Reservations, scene: Scene | None = None
 ) -> list[Cause]:
     """`nodes` are those of the job's partitions, as they are now. Idle GPUs are told first."""
-    for pattern, (kind, text) in _BY_REASON.items():
-        if re.match(pattern, job.reason):
-            who = f"account {job.fields.get('Account')}, QOS {job.fields.get('QOS')}"
-            return [Cause(kind, f"{text} ({job.reason}{f'; {who}' * (kind is CauseKind.LIMIT)})")]
-    nodes = sorted(Demand.among(job, nodes), key=lambda node: -idle_gpus(node))
-    count = Demand.nodes_of(job, nodes)
-    held: dict[str, list[tuple[JobRecord, Allocation]]] = {}
-    for other in running:
-        for name, allocation in other.allocations.items():
-            held.setdefault(name, []).append((other, allocation))
-    alike: dict[tuple[CauseKind, str], Cause] = {}
+    scene = scene or Scene()
+    if cause := stated.cause(job, scene.partition):
+        return [cause]
+    nodes = sorted(asked.allowed_nodes(job, nodes), key=lambda node: -idle_gpus(node))
+    wait = _Wait(job, asked.fewest_nodes(job, nodes), reservations, scene)
+    if early := wait.is_early():
+        return [early]
+    alike: dict[Cause, list[Node]] = defaultdict(list)
     able = []
     for node in nodes:
-        here, demand = held.get(node.name, []), Demand.of(job, node, count)
-        if not (found := _obstacle(job, demand, node, reservations, [has for _, has in here])):
+        if obstacle := wait.obstacle(node):
+            alike[obstacle].append(node)
+        else:
             able.append(node.name)
-            continue
-        kept_by = (
-            reservation_of(node.name, reservations) if found[0] is CauseKind.RESERVED else None
-        )
-        cause = alike.setdefault(found, Cause(*found, reservation=kept_by))
-        holders = [_holding(node, *each) for each in here if found[0] is CauseKind.BUSY]
-        alike[found] = replace(
-            cause, nodes=(*cause.nodes, node.name), holders=(*cause.holders, *holders)
-        )
-    if len(able) >= count:
-        return [_despite_room(job, tuple(able), reservations)]
-    short = [Cause(CauseKind.BUSY, "has room, but the job needs more nodes", tuple(able))] * bool(
-        able
-    )
-    return [*alike.values(), *short] or [Cause(CauseKind.UNFIT, "its partition has no such node")]
+    is_named_one_blocked = not set(able).issuperset(job.requested_nodes)
+    if len(able) >= wait.count and not is_named_one_blocked:
+        return [stated.unfit(job) or replace(wait.despite_room(tuple(able)), has_room=True)]
+    causes = [
+        replace(cause, nodes=tuple(map(str, group)), holders=tuple(wait.holders(cause, group)))
+        for cause, group in alike.items()
+    ]
+    if able:
+        more = f"needs {wait.count} nodes" if len(able) < wait.count else "names other nodes too"
+        causes.append(Cause(CauseKind.BUSY, f"has room, but the job {more}", tuple(able)))
+    features = job.fields.get("Features", "(null)")
+    meeting = f" that meets --constraint={features}" * (features != "(null)")
+    return causes or [Cause(CauseKind.UNFIT, f"its partition has no node for it{meeting}")]
 
 
-def idle_gpus(node: Node, here: Sequence[Allocation] = ()) -> int:
-    used = node.record.gres_used
-    shared = {gpu for gpu, count in _shares_used(node, here).items() if count}
-    shared |= {gpu for item in used if item.name in SHARED and item.count for gpu in item.indices}
-    # Where a record does not tell which GPUs are shared, each shard may be on another.
-    in_part = len(shared) or total(used, "shard") or bool(total(used, "mps"))
-    return max(0, len(node.gpus) - max(total(used, "gpu"), len(_whole(node, here))) - in_part)
+def idle_gpus(node: Node) -> int:
+    return fit.Room.free(node).has("gpu").number
 
 
-def stranded(node: Node) -> str | None:
-    """Why no job of one GPU and the site's defaults can have this node's idle GPUs, if none can."""
-    if node.record.trouble or node.is_given_whole or not idle_gpus(node):
+def reservation_of(node: str, reservations: Reservations) -> str | None:
+    """One that keeps other jobs off this node now."""
+    return next((n for n, it in keeping(node, reservations) if it.get("State") == "ACTIVE"), None)
+
+
+class _Wait:
+    def __init__(self, job: JobRecord, count: int, reservations: Reservations, scene: Scene):
+        self.count = count
+        self._job, self._reservations, self._scene = job, reservations, scene
+        self._request = asked.request_of(job)
+        self._part = fit.even_part(self._request, count)
+        self._own = job.fields.get("Reservation", "")
+        length = minutes(job.fields.get("TimeLimit", ""))
+        self._end = (scene.now + timedelta(minutes=length)).isoformat() if length else "never"
+        self._held: dict[str, list[_Held]] = defaultdict(list)
+        for other in scene.jobs:
+            for name, has in other.allocations.items() if other.state in RUNNING_STATES else ():
+                self._held[name].append((other, has))
+        # From the largest to the smallest, so that a node is left with its own switch or block.
+        by_size = sorted(scene.islands, key=len, reverse=True)
+        self._island = {name: island for island in by_size for name in island}
+        self._claims: dict[frozenset[str], JobRecord | None] = {}
+
+    def is_early(self) -> Cause | None:
+        own = self._reservations.get(self._own, {})
+        if own.get("State") == "INACTIVE" and not has_flag(own, "FLEX"):
+            return Cause(
+                CauseKind.LATER, f"its reservation {self._own} begins at {own['StartTime']}"
+            )
+        if self._job.reason == "Reservation" and not own:
+            return Cause(CauseKind.LATER, "its reservation has not begun, or is gone")
         return None
-    cpus = limits.default_cpus(node).amount
-    memory = limits.plain_memory(node, cpus).amount
-    return _lack_beside_gpus(Demand({}, None, 0, cpus, memory), node)
 
-
-def reservation_of(node: str, reservations: Reservations, state: str = "ACTIVE") -> str | None:
-    """One that keeps other jobs off this node."""
-    for name, fields in reservations.items():
-        is_closed = fields.get("State") == state and "MAGNETIC" not in fields.get("Flags", "")
-        if is_closed and node in hostlist.expand(fields.get("Nodes", "").replace("(null)", "")):
-            return name
-    return None
-
-
-def _obstacle(
-    job: JobRecord, demand: Demand, node: Node, reservations: Reservations, here: list[Allocation]
-) -> tuple[CauseKind, str] | None:
-    if lack := demand.beyond(node):
-        return CauseKind.UNFIT, lack
-    if node.record.trouble:
-        return CauseKind.OUT, f"takes no jobs: it {node.record.trouble.partition(' ')[2]}"
-    own, kept_by = job.fields.get("Reservation"), reservation_of(node.name, reservations)
-    if own and own != kept_by:
-        return CauseKind.UNFIT, f"is not in the job's reservation {own}"
-    # A reservation of some cores leaves the rest open, and a node's state shows a new one late.
-    if kept_by and not own and (node.record.is_reserved or job.reason.startswith("ReqNodeNot")):
+    def obstacle(self, node: Node) -> Cause | None:
+        demand = fit.least(self._request, node, self._part)
+        if never := fit.Room.idle(node).lacks(demand):
+            return Cause(CauseKind.UNFIT, lacks.when_idle(never[0]))
+        if node.record.trouble:
+            return Cause(
+                CauseKind.OUT, f"takes no jobs: it {node.record.trouble.partition(' ')[2]}"
+            )
         return (
-            CauseKind.RESERVED,
-            f"is in reservation {kept_by} until {reservations[kept_by]['EndTime']}",
+            self._reserved(node, "ACTIVE")
+            or self._kept_apart(node)
+            or self._busy(node, demand)
+            or self._reserved(node, "INACTIVE")
         )
-    lack = (
-        _lack_of_gpus(demand, node, here)
-        or _lack_of_shares(demand, node, here)
-        or _lack_beside_gpus(demand, node)
-        or _lack_on_socket(job, demand, node, here)
-    )
-    return (CauseKind.BUSY, lack) if lack else None
 
+    def holders(self, cause: Cause, nodes: Sequence[Node]) -> Iterator[str]:
+        for node in nodes if cause.kind is CauseKind.BUSY else ():
+            for job, has in self._held.get(node.name, ()):
+                parts = [f"GPU {','.join(map(str, has.gpus))}"] if has.gpus else []
+                parts += [f"{count} {has.kind} of GPU {gpu}" for gpu, count in has.shares.items()]
+                parts += [f"{len(has.cpus)} CPUs", *[f"{has.memory} MB"] * node.tracks_memory]
+                how = {"": "", "node": " with --exclusive"}.get(
+                    asked.exclusive(job), f" with --exclusive={asked.exclusive(job)}"
+                )
+                yield f"{named(job)} holds {', '.join(parts)} on {node}{how}"
 
-def _lack_of_gpus(demand: Demand, node: Node, here: list[Allocation]) -> str | None:
-    for type_, count in demand.gpus.items():
-        of_type = [item for item in node.record.gres_used if item.type == type_]
-        free = sum(gpu.type == type_ for gpu in node.gpus) - total(of_type, "gpu")
-        if (free := min(free, idle_gpus(node, here)) if type_ else idle_gpus(node, here)) < count:
-            return f"has {free} free {f'{type_} ' if type_ else ''}GPUs, and the job needs {count}"
-    return None
-
-
-def _lack_of_shares(demand: Demand, node: Node, here: list[Allocation]) -> str | None:
-    if not demand.kind:
-        return None
-    used, whole = _shares_used(node, here), _whole(node, here)
-    free = {gpu: count - used[gpu] for gpu, count in enumerate(node.shares) if gpu not in whole}
-    if (most := max(free.values(), default=0)) < demand.shares:
-        return f"has at most {most} free {demand.kind} on a GPU, and the job needs {demand.shares}"
-    serving = [gpu for gpu in free if used[gpu]]
-    is_one = demand.kind == "mps" and "all_sharing" not in (node.gres_flags("mps") or ())
-    if is_one and len(serving) == 1 and free[serving[0]] < demand.shares:
-        return (
-            f"only one GPU of a node serves MPS at a time, and GPU {serving[0]} has "
-            f"{free[serving[0]]} shares left of the {demand.shares} that the job needs"
-        )
-    return None
-
-
-def _lack_beside_gpus(demand: Demand, node: Node) -> str | None:
-    cpus = node.cpus - node.record.number("CPUAlloc")
-    memory = node.memory - node.record.number("AllocMem")
-    idle = f"has {idle_gpus(node)} idle GPUs, but"
-    if cpus < demand.cpus:
-        return f"{idle} {cpus} free CPUs, and the job needs {demand.cpus}"
-    if node.tracks_memory and memory < demand.memory:
-        return f"{idle} {memory} MB of free memory, and the job needs {demand.memory}"
-    return None
-
-
-def _lack_on_socket(
-    job: JobRecord, demand: Demand, node: Node, here: list[Allocation]
-) -> str | None:
-    if not (here and all(gpu.cores for gpu in node.gpus)):
-        return None
-    taken = {gpu for allocation in here for gpu in allocation.devices}
-    near = {core for gpu in node.gpus if gpu.index not in taken for core in gpu.cores}
-    busy = {cpu // node.threads for allocation in here for cpu in allocation.cpus}
-    is_bound = "Yes" in job.fields.get("GresEnforceBind", "")
-    free = len(near - busy) * node.threads
-    if demand.gpus and free < (demand.cpus if is_bound else 1):
-        return f"its free cores are on the wrong socket: {free} free CPUs are near its idle GPUs"
-    return None
-
-
-def _despite_room(job: JobRecord, able: tuple[str, ...], reservations: Reservations) -> Cause:
-    for name in filter(None, (reservation_of(node, reservations, "INACTIVE") for node in able)):
-        if job.reason.startswith("ReqNodeNotAvail"):
-            start = reservations[name].get("StartTime")
-            return Cause(CauseKind.LATER, f"its time limit reaches into {name}, from {start}", able)
-    if BEHIND.match(job.reason):
+    def despite_room(self, able: tuple[str, ...]) -> Cause:
+        reason, islands = self._job.reason, self._scene.islands
+        if self.count > 1 and islands and all(len(it & {*able}) < self.count for it in islands):
+            text = f"has room, but no switch or block has {self.count} such nodes"
+            return Cause(CauseKind.BUSY, text, able)
+        if is_about_resources(reason) and reason != "Resources":
+            return Cause(CauseKind.BUSY, "has room, but not where the topology needs it", able)
+        if planned := self._planned(set(able)):
+            start = planned[0].fields["StartTime"]
+            gap = (datetime.fromisoformat(start) - self._scene.now) // timedelta(minutes=1)
+            text = (
+                f"has room, but backfill keeps it for {named(planned[0])}, which starts at {start}"
+            )
+            text += f". With a time limit below {gap} minutes, this job would fit before" * (
+                gap > 1
+            )
+            return Cause(CauseKind.BUSY, text, able)
+        if BEHIND.match(reason):
+            ahead = (
+                f"{named(other)} waits ahead of it, with reason {other.reason}"
+                for other in self._ahead()
+                if is_about_resources(other.reason) or BEHIND.match(other.reason)
+            )
+            text = "has room, but Slurm keeps it for jobs of higher priority"
+            return Cause(CauseKind.BUSY, text, able, tuple(ahead))
         return Cause(
-            CauseKind.BUSY, "has room, but Slurm keeps it for jobs of higher priority", able
+            CauseKind.UNKNOWN, f"seems to have room: cannot tell what {reason} is about", able
         )
-    return Cause(
-        CauseKind.UNKNOWN, f"seems to have room: cannot tell what {job.reason} is about", able
-    )
 
+    def _reserved(self, node: Node, state: str) -> Cause | None:
+        job, own = self._job, self._reservations.get(self._own)
+        if own and has_node(own, node.name):
+            return None
+        if own and not has_flag(own, "FLEX", "ANY_NODES"):
+            return Cause(CauseKind.UNFIT, f"is not in the job's reservation {self._own}")
+        account = job.fields.get("Account", "")
+        for name, fields in keeping(node.name, self._reservations, user_of(job), account):
+            # A reservation of some cores leaves the rest open.
+            is_whole = "CoreIDs" not in fields or job.reason.startswith("ReqNodeNotAvail")
+            if not is_whole or fields.get("State") != state:
+                continue
+            if state == "ACTIVE":
+                text = f"is in reservation {name} until {fields['EndTime']}"
+                return Cause(CauseKind.RESERVED, text, reservation=name)
+            if self._scene.now.isoformat() < fields["StartTime"] < self._end:
+                text = f"the job's time limit reaches into reservation {name}"
+                return Cause(CauseKind.LATER, f"{text}, from {fields['StartTime']}")
+        return None
 
-def _whole(node: Node, here: Sequence[Allocation]) -> set[int]:
-    shown = (gpu for item in node.record.gres_used if item.name == "gpu" for gpu in item.indices)
-    return {*shown, *(gpu for allocation in here for gpu in allocation.gpus)}
+    def _kept_apart(self, node: Node) -> Cause | None:
+        """By the forms of --exclusive that leave a node, or its neighbours, looking free."""
+        job, fields, own = self._job, node.record.fields, asked.exclusive(self._job)
+        owner = fields.get("Owner", "N/A").partition("(")[0]
+        if owner not in ("N/A", user_of(job)):
+            return Cause(CauseKind.BUSY, f"takes only jobs of {owner} while one of theirs runs")
+        if fields.get("MCS_label", "N/A") not in ("N/A", job.fields.get("MCS_label")):
+            return Cause(CauseKind.BUSY, f"takes only jobs of MCS label {fields['MCS_label']} now")
+        partition = self._scene.partition
+        if own == "user" or "YES" in partition.get("ExclusiveUser", ""):
+            users = {user_of(other) for other, _ in self._held.get(node.name, ())}
+            is_unseen = node.record.number("CPUAlloc") and not users and owner == "N/A"
+            if users - {user_of(job)} or is_unseen:
+                return Cause(CauseKind.BUSY, "runs other users' jobs, which --exclusive=user bars")
+        if other := self._claim(self._island.get(node.name, frozenset())):
+            text = f"shares a switch or block with {named(other)}, which --exclusive=topo bars"
+            return Cause(CauseKind.BUSY, text)
+        return None
 
+    def _claim(self, island: frozenset[str]) -> JobRecord | None:
+        if island not in self._claims:
+            partition = self._scene.partition
+            wants_all = "topo" in (
+                asked.exclusive(self._job),
+                partition.get("Exclusive", "").lower(),
+            )
+            wants_all |= partition.get("ExclusiveTopo") == "YES"
+            there = (other for name in sorted(island) for other, _ in self._held.get(name, ()))
+            claims = (other for other in there if wants_all or asked.exclusive(other) == "topo")
+            self._claims[island] = next(claims, None)
+        return self._claims[island]
 
-def _shares_used(node: Node, here: Sequence[Allocation]) -> Counter[int]:
-    shown = [used for item in node.record.gres_used for used, _ in item.shares]
-    held = sum((Counter(allocation.shares) for allocation in here), Counter[int]())
-    return held | Counter(dict(enumerate(shown)))
+    def _busy(self, node: Node, demand: fit.Demand) -> Cause | None:
+        here, partitions = self._held.get(node.name, []), self._job.fields.get("Partition", "")
+        ours = (has for other, has in here if other.fields["Partition"] in partitions.split(","))
+        room = fit.Room.free(node, [has for _, has in here], sum(len(has.cpus) for has in ours))
+        if not (found := room.lacks(demand)):
+            return None
+        is_whole = self._request.options.get("exclusive") in ("", "topo")
+        why = " (--exclusive)" * (is_whole and found[0].resource is fit.Resource.CPUS)
+        return Cause(CauseKind.BUSY, lacks.at_present(found[0], room) + why)
 
+    def _ahead(self) -> list[JobRecord]:
+        def rank(job: JobRecord) -> tuple[int, int]:
+            return -int(job.fields.get("Priority", 0)), int(job.id)
 
-def _holding(node: Node, job: JobRecord, has: Allocation) -> str:
-    parts = [f"GPU {','.join(map(str, has.gpus))}"] if has.gpus else []
-    parts += [f"{count} {has.kind} of GPU {gpu}" for gpu, count in has.shares.items()]
-    parts += [f"{len(has.cpus)} CPUs", *[f"{has.memory} MB"] * node.tracks_memory]
-    user = job.fields.get("UserId", "").partition("(")[0]
-    return f"job {job.label} of {user} holds {', '.join(parts)} on {node}"
+        partitions = set(self._job.fields.get("Partition", "").split(","))
+        waiting = (job for job in self._scene.jobs if job.state == "PENDING")
+        rivals = (job for job in waiting if partitions & {*job.fields["Partition"].split(",")})
+        return sorted((job for job in rivals if rank(job) < rank(self._job)), key=rank)
+
+    def _planned(self, able: set[str]) -> list[JobRecord]:
+        """The jobs that backfill plans to start on these nodes before this one would end."""
+        planned = (
+            other
+            for other in self._scene.jobs
+            if other.state == "PENDING"
+            and other.id != self._job.id
+            and other.fields.get("StartTime", "")[:1].isdecimal()
+            and other.fields["StartTime"] < min(self._end, self._job.fields.get("StartTime", "Z"))
+            and able.intersection(hostlist.expand(other.fields.get("SchedNodeList", "")))
+        )
+        return sorted(planned, key=lambda other: other.fields["StartTime"])
