@@ -1,8 +1,28 @@
 """What can go wrong, sorted by what it means for the verdict."""
 
+import enum
+
+
+class Outcome(str, enum.Enum):
+    """What came of a check, a scenario or a job. Reports store these values."""
+
+    RIGHT = "right"
+    WRONG = "wrong"
+    KNOWN_DEFECT = "known defect"
+    NOT_APPLICABLE = "not applicable"
+    COULD_NOT_CHECK = "could not check"
+    NOT_RUN = "not run"
+
 
 class AtfError(Exception):
     """Base of all errors. The message names the cause and is fit to show as it is."""
+
+    def __init__(self, *args: object, cure: str = "", words: str = "") -> None:
+        super().__init__(*args)
+        self.cure = cure
+        """What to do about it, where the cause is known."""
+        self.words = words
+        """Slurm's own reason, where it gave one."""
 
 
 class BadInput(AtfError, ValueError):
@@ -19,6 +39,10 @@ class CouldNotCheck(AtfError):
 
 class Forbidden(CouldNotCheck):
     """The site's policy keeps a job from running: an account, a QOS or a limit."""
+
+
+class AtUserLimit(Forbidden):
+    """A limit of the site on this user holds a job back. atf's own checks skip for it."""
 
 
 class NotAnswered(CouldNotCheck):
@@ -41,12 +65,20 @@ class Wrong(AtfError, AssertionError):
     """Slurm did not do what it promises."""
 
 
+class NeverStarts(Wrong):
+    """A job or step waits, and nothing that it could be waiting for is in use."""
+
+
 class Refused(Wrong):
     """Slurm turned down a job or a step. The message quotes its words."""
 
 
 class Barred(Forbidden, Refused):
     """The site turned a job down. A test may expect that; otherwise it could not check."""
+
+
+class BarredAtLimit(Barred, AtUserLimit):
+    """The site turned a job down for a limit on this user, such as MaxSubmitJobs."""
 
 
 class Excused(Barred, NotApplicable):

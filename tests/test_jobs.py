@@ -74,7 +74,7 @@ def test_job_that_was_ended_from_outside_proves_nothing(sandbox, command):
 def test_job_survives_a_restart_of_the_controller(sandbox):
     with Cluster(sandbox) as cluster:
         job = cluster.srun(gres="mps:30").started()
-        sandbox.restart_controller()
+        sandbox.control.restart_controller()
 
         assert job.record.allocations["n1"].shares == {0: 30}
 

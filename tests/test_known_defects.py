@@ -2,7 +2,7 @@
 
 import pytest
 
-from atf.defects import DEFECTS, find, is_harmful, unexcused, withdrawn
+from atf.defects import every, find, is_harmful, unexcused
 from atf.defects.__main__ import page, run
 from atf.defects.record import Example
 from atf.errors import BadInput
@@ -13,7 +13,7 @@ from atf.slurm.version import Version
 from tests.harness import ROOT
 from tests.test_rules import CONFINED, NODE, gpu, mps
 
-EXAMPLES = {name: each for name, each in DEFECTS.items() if isinstance(each.example, Example)}
+EXAMPLES = {each.id: each for each in every() if isinstance(each.example, Example)}
 
 
 def test_page_is_written_from_the_records():
@@ -23,7 +23,7 @@ def test_page_is_written_from_the_records():
 
 def test_defect_without_commands_is_fixed_and_named_by_a_test():
     suite = "".join(path.read_text() for path in (ROOT / "testsuite").glob("*.py"))
-    for defect in DEFECTS.values():
+    for defect in every():
         if defect.id not in EXAMPLES:
             assert defect.gone_by
             assert f"def {defect.example}(" in suite
@@ -87,12 +87,6 @@ def test_defect_excuses_its_own_symptom_and_no_other():
 )
 def test_harm_depends_on_the_site(defect_id, node, harms):
     assert is_harmful(find(defect_id), [node]) == harms
-
-
-def test_withdrawn_ids_are_accepted_but_never_demanded():
-    for defect in withdrawn.DEFECTS:
-        assert find(defect.id).id not in DEFECTS
-        assert not any(map(defect.is_certain_on, defect.seen_on))
 
 
 def test_unknown_id_names_the_known_ones():

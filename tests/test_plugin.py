@@ -4,7 +4,7 @@ import pytest
 
 from atf import Sandbox, Shape
 from atf.cluster.attached import is_configured
-from atf.defects import DEFECTS
+from atf.defects import every
 from atf.sandbox import programs
 from tests import harness
 from tests.harness import ATTACH, PYTEST
@@ -207,7 +207,7 @@ SEEN = """
 import pytest
 from atf import Wrong, defects
 
-harmless = next(each for each in defects.DEFECTS.values() if not each.harm)
+harmless = next(each for each in defects.every() if not each.harm)
 
 def test_harmless(cluster):
     raise defects.KnownDefect(harmless)
@@ -245,7 +245,7 @@ def test_attached_only_a_harmful_defect_fails_and_none_hides_another_fault(tmp_p
             _, output = run(tmp_path, SEEN, *ATTACH, "-v", *options, env=sandbox.environment)
             assert outcomes(output) == due, output
 
-    harmless = next(each for each in DEFECTS.values() if not each.harm)
+    harmless = next(each for each in every() if not each.harm)
     assert f"  {harmless.id}: {' '.join(harmless.way_out.split())}" in output
     assert "devices did not come back (test_devices_leak)" in output
 

@@ -1,4 +1,4 @@
-"""What was released keeps working: tests/released.json lists it, and only ever grows."""
+"""What the user docs of a release show keeps working. tests/released.json lists it."""
 
 import inspect
 import json

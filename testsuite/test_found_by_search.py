@@ -32,7 +32,7 @@ from .support import (
 def test_shares_stay_taken_through_a_restart(cluster, node, known_defect, exposed):
     """A job that outlives a restart of the controller still counts against its GPU."""
     first = cluster.sbatch(gres=f"shard:{node.shares[0]}", node=node).started()
-    cluster.provider.restart_controller()
+    cluster.provider.control.restart_controller()
     record = cluster.provider.control.wait_until_registered()[node.name]
 
     if exposed:

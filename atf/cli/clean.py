@@ -14,7 +14,6 @@ from atf.cluster.workspace import RUN_NAME, RUNS
 @click.command("clean")
 @click.option(
     "--workdir",
-    "--atf-workdir",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
     default=Path(),
     help="The runs' --atf-workdir, if it was not the current folder.",

@@ -33,7 +33,6 @@ _SECONDS_BETWEEN_LINES = 10
 @click.option("--gres", metavar="SPEC", help="Fix the nodes' GRES, as in gpu:a:2,mps:200.")
 @click.option(
     "--like",
-    "--atf-like",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
     help="Search a twin of the site whose slurm.conf and gres.conf are in this folder.",
 )

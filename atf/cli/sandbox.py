@@ -40,7 +40,6 @@ from atf.slurm import queries
 )
 @click.option(
     "--like",
-    "--atf-like",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
     help="Build a twin of the site whose slurm.conf and gres.conf are in this folder.",
 )

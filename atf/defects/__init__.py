@@ -5,23 +5,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import importlib
+from collections.abc import Iterable, Iterator, Sequence
 
 from atf.cluster.node import Node
-from atf.defects import (
-    amounts,
-    binding,
-    controller,
-    jobs,
-    links,
-    restarts,
-    shares,
-    sharing,
-    steps,
-    tasks,
-    variables,
-    withdrawn,
-)
 from atf.defects.case import Case
 from atf.defects.record import Defect, Trait
 from atf.errors import BadInput, Wrong
@@ -29,33 +16,22 @@ from atf.rules.history import Hold
 from atf.rules.violation import Violation
 from atf.slurm.version import Version
 
-__all__ = [
-    "DEFECTS",
-    "SUBJECTS",
-    "Defect",
-    "KnownDefect",
-    "Trait",
-    "explaining",
-    "find",
-    "is_harmful",
-    "unexcused",
-]
+__all__ = ["Defect", "Trait"]
 
+# Each module with its heading. They are loaded in this order, and only as far as a search goes.
 SUBJECTS = {
-    "Whole and shared use": sharing.DEFECTS,
-    "Shares": shares.DEFECTS,
-    "Jobs": jobs.DEFECTS,
-    "Tasks": tasks.DEFECTS,
-    "CPUs and memory": amounts.DEFECTS,
-    "Steps": steps.DEFECTS,
-    "Variables": variables.DEFECTS,
-    "Binding": binding.DEFECTS,
-    "Links": links.DEFECTS,
-    "The queue, records and reservations": controller.DEFECTS,
-    "Restarts and faulty nodes": restarts.DEFECTS,
+    "shares": "Shares",
+    "sharing": "Whole and shared use",
+    "jobs": "Jobs",
+    "tasks": "Tasks",
+    "amounts": "CPUs and memory",
+    "steps": "Steps",
+    "variables": "Variables",
+    "binding": "Binding",
+    "links": "Links",
+    "controller": "The queue, records and reservations",
+    "restarts": "Restarts and faulty nodes",
 }
-DEFECTS = {defect.id: defect for subject in SUBJECTS.values() for defect in subject}
-_BY_ID = {**DEFECTS, **{defect.id: defect for defect in withdrawn.DEFECTS}}
 
 
 class KnownDefect(Wrong):
@@ -73,10 +49,23 @@ class KnownDefect(Wrong):
         )
 
 
+def every(*subjects: str) -> Iterator[Defect]:
+    """Of these subjects, or of all."""
+    for subject in subjects or SUBJECTS:
+        yield from importlib.import_module(f"{__name__}.{subject}").DEFECTS
+
+
 def find(defect_id: str) -> Defect:
-    if defect_id not in _BY_ID:
-        raise BadInput(f"no known defect has the id {defect_id!r}; they are {', '.join(DEFECTS)}")
-    return _BY_ID[defect_id]
+    if found := next((each for each in every() if each.id == defect_id), None):
+        return found
+    known = ", ".join(each.id for each in every())
+    raise BadInput(f"no known defect has the id {defect_id!r}; they are {known}")
+
+
+def __getattr__(name: str) -> dict[str, Defect]:
+    if name != "DEFECTS":
+        raise AttributeError(name)
+    return {each.id: each for each in every()}
 
 
 def unexcused(
@@ -89,7 +78,7 @@ def unexcused(
 
 def explaining(violation: Violation, history: Sequence[Hold], version: Version) -> Defect | None:
     """The defect of this release whose symptom a violation is."""
-    present = (defect for defect in DEFECTS.values() if defect.affects(version))
+    present = (defect for defect in every() if defect.affects(version))
     return next((defect for defect in present if _shows(defect, violation, history)), None)
 
 

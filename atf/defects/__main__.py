@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Iterator
 
 from atf.cluster.shape import Shape
-from atf.defects import SUBJECTS, find, withdrawn
+from atf.defects import SUBJECTS, every, find
 from atf.defects.record import Defect, Example
 from atf.sandbox.provider import Sandbox
 from atf.slurm.commands import Result
@@ -35,16 +35,8 @@ options. "Gone by" names the first of those without the defect, where the change
 
 def page() -> str:
     parts = [_HEAD.rstrip()]
-    for subject, defects in SUBJECTS.items():
-        parts += [f"## {subject}", *(part for defect in defects for part in _entry(defect))]
-    rows = (
-        f"| `{defect.id}` | {defect.description} | {defect.proof} |" for defect in withdrawn.DEFECTS
-    )
-    parts += [
-        "## Withdrawn",
-        "These break no promise. The suite no longer names them, and their ids are still accepted.",
-        "\n".join(["| Id | Behaviour | Why it is no defect |", "|---|---|---|", *rows]),
-    ]
+    for subject, heading in SUBJECTS.items():
+        parts += [f"## {heading}", *(part for each in every(subject) for part in _entry(each))]
     return "\n\n".join(parts) + "\n"
 
 

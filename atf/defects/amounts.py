@@ -5,7 +5,7 @@ from __future__ import annotations
 from atf.cluster.limits import amount
 from atf.cluster.shape import Shape
 from atf.defects.case import Case
-from atf.defects.record import Defect, Example, bound, site
+from atf.defects.record import Defect, Example, Trait, bound, site
 from atf.rules.violation import About, Rule
 
 _EACH_GPU = "srun(1): --cpus-per-gpu gives that many CPUs for each allocated GPU."
@@ -49,7 +49,7 @@ DEFECTS = (
         first="24.05",
         last="24.11",
         fixed_in="25.05.2",
-        traits=None,
+        traits=(Trait.MAX_MEM_PER_CPU,),
         workaround="Jobs can ask for more CPUs themselves, or for their GPUs with --gres.",
         symptom=lambda case: (
             _exceeds_the_limit(case, "mem-per-cpu")
@@ -72,7 +72,7 @@ DEFECTS = (
         "memory than it asked for, and no more CPUs.",
         proof=_RAISES_CPUS,
         first="21.08",
-        traits=None,
+        traits=(Trait.MAX_MEM_PER_CPU,),
         workaround=_BY_TASK,
         symptom=lambda case: (
             _exceeds_the_limit(case, "mem-per-cpu")
@@ -96,7 +96,7 @@ DEFECTS = (
         "it fits.",
         proof=_RAISES_CPUS,
         first="24.11",
-        traits=None,
+        traits=(Trait.MAX_MEM_PER_CPU,),
         workaround="Jobs can ask with --mem-per-gpu instead.",
         symptom=lambda case: (
             case.is_job_refused and case.asks("ntasks-per-gpu") and _exceeds_the_limit(case, "mem")
@@ -114,7 +114,7 @@ DEFECTS = (
         "MaxMemPerCPU is refused, though it fits.",
         proof=_RAISES_CPUS,
         first="21.08",
-        traits=None,
+        traits=(Trait.MAX_MEM_PER_CPU,),
         workaround="Jobs can ask for more CPUs themselves.",
         symptom=lambda case: (
             case.is_job_refused
@@ -137,7 +137,7 @@ DEFECTS = (
         "MaxMemPerCPU starts too few tasks, and leaves GPUs without one.",
         proof="srun(1): --ntasks-per-gpu starts that many tasks for each GPU.",
         first="24.11",
-        traits=None,
+        traits=(Trait.MAX_MEM_PER_CPU,),
         workaround="Jobs can give --ntasks-per-node and --gpus-per-node instead.",
         symptom=lambda case: (
             case.lacks(About.TASKS, About.CPUS)
@@ -158,7 +158,7 @@ DEFECTS = (
         proof=f"{_EACH_GPU} The changelog of 23.11.0 has a part of the fix.",
         first="21.08",
         last="24.05",
-        traits=None,
+        traits=(Trait.SEVERAL_NODES,),
         workaround=_BY_TASK,
         symptom=lambda case: (
             _is_short_of_cpus(case) and not (case.asks("nodes=1") and len(case.node.gpu_types) < 2)
@@ -177,7 +177,7 @@ DEFECTS = (
         first="21.08",
         last="23.02",
         fixed_in="23.11.0",
-        traits=None,
+        traits=(Trait.GPUS,),
         workaround="Steps can ask with --cpus-per-task instead.",
         symptom=lambda case: (
             not case.is_job
@@ -197,7 +197,7 @@ DEFECTS = (
         "cannot start its step.",
         proof=_EACH_GPU,
         first="22.05",
-        traits=None,
+        traits=(Trait.THREADS,),
         workaround=_BY_TASK,
         symptom=lambda case: _counts_whole_cores(case) and case.asks("cpus-per-gpu"),
         example=Example(
@@ -217,7 +217,7 @@ DEFECTS = (
         proof="srun(1): --threads-per-core only limits the threads that tasks use.",
         first="24.11",
         last="25.05",
-        traits=None,
+        traits=(Trait.THREADS, Trait.CORES),
         workaround="Such jobs can ask with --gres instead.",
         symptom=lambda case: _counts_whole_cores(case) and bool(case.request.per_task),
         example=Example(
@@ -235,7 +235,7 @@ DEFECTS = (
         first="21.08",
         last="25.11",
         fixed_in="26.05.0",
-        traits=None,
+        traits=(Trait.OTHER_GRES,),
         workaround="Such jobs can ask for whole sockets.",
         example="test_counted_gres_leaves_the_cpus_where_they_were",
     ),
@@ -247,7 +247,7 @@ DEFECTS = (
         first="21.08",
         last="22.05.8",
         fixed_in="23.02.5",
-        traits=None,
+        traits=(Trait.CR_SOCKET,),
         workaround="Giving the GPUs Cores= avoids it.",
         symptom=lambda case: (
             case.has_too_many(About.CPUS)
@@ -268,7 +268,7 @@ DEFECTS = (
         first="24.05",
         last="24.05",
         fixed_in="24.11.4",
-        traits=None,
+        traits=(Trait.RESTRICTED_CORES,),
         workaround="The system can be given the last cores of each socket.",
         example="test_cores_of_the_system_are_not_kept_for_gpus",
     ),
@@ -279,7 +279,7 @@ DEFECTS = (
         first="21.08",
         last="23.02",
         fixed_in="23.11.0",
-        traits=None,
+        traits=(Trait.GPUS,),
         workaround="Unset the variable for such steps.",
         example="test_cpus_per_task_overrides_cpus_per_gpu_in_the_environment",
     ),

@@ -162,7 +162,7 @@ DEFECTS = (
         "unevenly on its nodes is granted, and then cannot start its own tasks.",
         proof=_ONLY_NARROWS,
         first="22.05",
-        traits=None,
+        traits=(Trait.THREADS, Trait.CORES, Trait.SEVERAL_NODES),
         workaround="Jobs can ask with --gres instead.",
         symptom=lambda case: (
             case.is_step_refused

@@ -109,7 +109,7 @@ DEFECTS = (
         proof="slurm.conf(5): Weight only orders the nodes that can satisfy a job.",
         first="24.05",
         last="25.11",
-        traits=None,
+        traits=(Trait.UNLIKE_NODES,),
         workaround="Jobs can ask with --gres instead.",
         symptom=lambda case: _needs_the_heavier_node(case) and not case.asks("ntasks-per-gpu"),
         example=Example(
@@ -122,7 +122,7 @@ DEFECTS = (
         "from its GPUs does not run, though it fits.",
         proof="srun(1): --gpus is a total, with at least one GPU on each node.",
         first="22.05",
-        traits=None,
+        traits=(Trait.UNLIKE_NODES,),
         workaround="Jobs can give --ntasks and --gpus-per-task instead.",
         symptom=lambda case: (
             _needs_the_heavier_node(case)
@@ -167,7 +167,7 @@ DEFECTS = (
         proof="srun(1): --gpus with --gpus-per-task stands in for a count of tasks.",
         first="21.08",
         last="24.11",
-        traits=None,
+        traits=(Trait.GPUS,),
         workaround="Jobs can give --ntasks too.",
         symptom=lambda case: (
             case.asks("gpus", "gpus-per-task", "cpus-per-task")

@@ -29,6 +29,17 @@ class Trait(enum.Enum):
     NO_CORES = "no Cores= in gres.conf"
     LINKS = "Links= in gres.conf"
     CR_SOCKET = "CR_Socket or CR_Socket_Memory"
+    SEVERAL_NODES = "more than one GPU node"
+    UNLIKE_NODES = "nodes with different numbers of GPUs"
+    THREADS = "several threads in a core"
+    MAX_MEM_PER_CPU = "MaxMemPerCPU"
+    DEF_CPU_PER_GPU = "DefCpuPerGPU"
+    DEF_MEM_PER_GPU = "DefMemPerGPU"
+    RESTRICTED_CORES = "RestrictedCoresPerGPU"
+    OTHER_GRES = "a GRES other than GPUs and their shares"
+    PREEMPTION = "preemption"
+    ACCOUNTING = "accounting"
+    LINEAR = "select/linear"
 
 
 class Harm(enum.Enum):
@@ -69,16 +80,14 @@ class Defect:
     fixed_in: str | None = None
     """The release that fixes it, where the changelog tells."""
     traits: tuple[Trait, ...] | None
-    """A node is exposed if it has all of these. None where `atf doctor` can name the very line,
-    or where only a kind of request is exposed, on any site."""
+    """A node is exposed if it has all of these. None where `atf doctor` can name the very line."""
     harm: Harm | None = None
     workaround: str
     symptom: Callable[[Case], bool] | None = None
     """Knows the violations that it causes, if it breaks a rule. It must be as narrow as what was
     seen: whatever it takes in by mistake is never reported."""
-    example: Example | str | None
-    """Or the name of the test that shows it, if that takes an administrator and it has been fixed.
-    None for one that is withdrawn."""
+    example: Example | str
+    """Or the name of the test that shows it, if that takes an administrator and it is fixed."""
 
     @property
     def seen_on(self) -> list[Version]:
@@ -107,7 +116,7 @@ class Defect:
         """Whether a sandbox of this release must show it. Defects come and go within a series."""
         is_between = self.seen_on[0] <= version <= self.seen_on[-1]
         is_of_series = version[:2] in (each[:2] for each in self.seen_on)
-        return is_between and is_of_series and self.affects(version) and self.example is not None
+        return is_between and is_of_series and self.affects(version)
 
     def is_harmful(self, *, is_confined: bool) -> bool:
         """Whether it lets jobs get at each other's GPUs, on nodes that are exposed to it."""

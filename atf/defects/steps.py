@@ -257,7 +257,7 @@ DEFECTS = (
         first="21.08",
         last="21.08",
         fixed_in="22.05.0",
-        traits=None,
+        traits=(Trait.GPUS,),
         workaround=_BY_GRES,
         example="test_step_of_more_gpus_in_total_than_its_job_is_refused",
     ),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from atf.cluster.limits import amount
 from atf.defects.case import Case
-from atf.defects.record import Defect, Example, site
+from atf.defects.record import Defect, Example, Trait, site
 from atf.rules.violation import About, Rule
 from atf.slurm.gres import total
 
@@ -49,7 +49,7 @@ DEFECTS = (
         first="23.11",
         last="24.11",
         fixed_in="25.05.1",
-        traits=None,
+        traits=(Trait.GPUS,),
         workaround="Scripts can unset SLURM_TRES_PER_TASK.",
         example=Example(
             site("gpu:2"),
@@ -71,7 +71,7 @@ DEFECTS = (
         first="21.08",
         last="24.11",
         fixed_in="25.05.1",
-        traits=None,
+        traits=(Trait.GPUS,),
         workaround=_GIVE_NTASKS,
         symptom=_lacks_cpus_for_its_tasks,
         example=Example(
@@ -91,7 +91,7 @@ DEFECTS = (
         proof=f"{_PER_GPU} The changelog of 23.02.3 has a part of the fix.",
         first="21.08",
         last="23.02",
-        traits=None,
+        traits=(Trait.SEVERAL_NODES,),
         workaround=_GIVE_NTASKS,
         symptom=_is_laid_out_unevenly,
         example=Example(
@@ -111,7 +111,7 @@ DEFECTS = (
         "exclusive one has, fills them with more tasks.",
         proof=_PER_GPU,
         first="21.08",
-        traits=None,
+        traits=(Trait.GPUS,),
         workaround=_GIVE_NTASKS,
         symptom=_fills_its_cpus_with_tasks,
         example=Example(
@@ -130,7 +130,7 @@ DEFECTS = (
         proof="slurm.conf(5): DefCpuPerGPU holds unless a job gives --cpus-per-task or "
         "--cpus-per-gpu.",
         first="22.05",
-        traits=None,
+        traits=(Trait.DEF_CPU_PER_GPU,),
         workaround="Jobs can give --cpus-per-gpu.",
         symptom=lambda case: (
             case.lacks(About.CPUS, About.MEMORY)
@@ -153,7 +153,7 @@ DEFECTS = (
         first="21.08",
         last="25.11",
         spared=("22.05", "23.02", "23.11"),
-        traits=None,
+        traits=(Trait.SEVERAL_NODES,),
         workaround="Jobs of one task can give --nodes=1.",
         symptom=_has_a_node_without_a_task,
         example=Example(

@@ -136,7 +136,7 @@ class Driver(Contests):
         if verb is Verb.RECONFIGURE:
             self.sandbox.control.reconfigure()
         else:
-            self.sandbox.restart_controller(*["-R"] * (verb is Verb.TAKE_OVER))
+            self.sandbox.control.restart_controller(*["-R"] * (verb is Verb.TAKE_OVER))
         self._wait("the nodes to register", self._console.have_registered, 0.3, 0.5)
         after = self._console.nodes()
         self._check_kept(list(self.jobs.values()), event)

@@ -18,7 +18,7 @@ from atf.functions.view import View
 from atf.functions.wishes import Wishes
 from atf.plugin.clusters import Clusters, clusters_of
 from atf.plugin.run import RUNNING
-from atf.plugin.trial import Trial
+from atf.plugin.trial import Trial, trial_of
 from atf.sandbox.provider import Sandbox, temporary_folder
 
 
@@ -167,7 +167,7 @@ def link_files() -> None:
 def current_session() -> Clusters:
     if not RUNNING:
         raise BadInput("this function works only under pytest, with atf's plugin loaded")
-    RUNNING[-1].wake()
+    RUNNING[-1].load("atf.functions.plugin")
     return clusters_of(RUNNING[-1].config)
 
 
@@ -180,7 +180,7 @@ def current() -> Module:
     if module := RUNNING and _modules.get(current_session()):
         module.link_files()
         return module
-    if not is_in_a_module():
+    if not (is_in_a_module() and (item := RUNNING[-1].item)):
         raise BadInput("this name works only inside a test or a fixture of a test module")
-    # A test that reaches atf through a helper module may be the first to wake the plugin.
-    return _modules.setdefault(current_session(), Module(current_session()))
+    # A test that reaches atf through a helper module may be the first to load the plugin.
+    return begin_test(trial_of(item))

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from atf.cluster import attached
 from atf.errors import BadInput, NotApplicable
 from atf.functions import context
-from atf.functions.forms import or_newer
 from atf.functions.requirements import require_auto_config, require_slurm_running
 from atf.sandbox import programs
 from atf.sandbox.files import user_name
@@ -36,7 +35,7 @@ def get_version(component: str = "sbin/slurmctld", slurm_prefix: str = "") -> tu
     return tuple(session.version)
 
 
-def _require_between(
+def require_version(
     min_version: Sequence[int],
     component: str = "sbin/slurmctld",
     slurm_prefix: str = "",
@@ -49,21 +48,6 @@ def _require_between(
     if max_version and actual >= tuple(max_version):
         wanted = f"a Slurm before {_show(max_version)}"
         raise NotApplicable(reason or f"needs {wanted}, not {_show(actual)}")
-
-
-def _is_newer_form(
-    first: object = None, second: object = "", *more: object, **options: object
-) -> bool:
-    return bool(more or _COMPONENT.fullmatch(str(second)) or options.keys() - {"min", "reason"})
-
-
-@or_newer(_require_between, when=_is_newer_form)
-def require_version(min: Sequence[int], reason: str | None = None) -> None:
-    """Skips below a version.
-
-    It also takes `(min_version, component, slurm_prefix, reason, max_version)`.
-    """
-    _require_between(min, reason=reason)
 
 
 def is_slurmctld_running(quiet: bool = False) -> bool:

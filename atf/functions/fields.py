@@ -86,22 +86,11 @@ def _slurm() -> Slurm:
     return context.current().provider.slurm
 
 
-class _States(list[str]):
-    """JSON's list of states. It also equals scontrol's text, which the key "state" first gave."""
-
-    def __eq__(self, other: object) -> bool:
-        words = other.split("+") if isinstance(other, str) else None
-        return sorted(self) == sorted(words) if words else super().__eq__(other)
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-
 def _node_fields(record: NodeRecord) -> Fields:
     text = _typed(record.fields)
     as_json = {key: text.get(shown) or "" for key, shown in _JSON_KEYS.items()}
     state = sorted(record.states, key=lambda word: not text["State"].startswith(word))
-    return {**text, **as_json, "state": _States(state)}
+    return {**text, **as_json, "state": state}
 
 
 def _typed(fields: Mapping[str, str]) -> Fields:

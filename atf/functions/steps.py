@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 from datetime import datetime
+from typing import Any
 
 from atf.cluster.polling import ticks
 from atf.cluster.provider import Provider
 from atf.errors import CouldNotCheck
 from atf.functions import context
-from atf.functions.forms import or_newer
 from atf.functions.requirements import require_accounting
 from atf.sandbox.provider import Sandbox
 from atf.slurm import queries, releases
@@ -18,7 +18,18 @@ from atf.slurm.records import FINAL_STATES
 _DATABASE_LAG = 60
 
 
-def _by_start_times(
+def check_steps_delayed(job_id: int | str, *args: Any, **options: Any) -> bool:
+    """Whether exactly so many steps of that job had to wait. Slurm's library has had both forms."""
+    has_text = "output" in options or (args and isinstance(args[0], str))
+    return _by_text(job_id, *args, **options) if has_text else _by_starts(job_id, *args, **options)
+
+
+def _by_text(job_id: int | str, output: str, expected: int) -> bool:
+    """`output` is that of `srun -vv`."""
+    return releases.delayed_steps(output, int(job_id)) == expected
+
+
+def _by_starts(
     job_id: int | str,
     expected_delayed: int,
     first_parallel_step: int = 0,
@@ -33,20 +44,6 @@ def _by_start_times(
     delays = [(time - min(times)).total_seconds() for time in times]
     print(f"the steps of job {job_id} began after {sorted(delays)} s")
     return bool(delays) and sum(each >= min_delay_seconds for each in delays) == expected_delayed
-
-
-def _has_no_text(job_id: object, second: object = None, *_: object, **options: object) -> bool:
-    return not isinstance(second, str) and "output" not in options
-
-
-@or_newer(_by_start_times, when=_has_no_text)
-def check_steps_delayed(job_id: int | str, output: str, expected: int) -> bool:
-    """Whether exactly `expected` steps of that job had to wait, by the text of `srun -vv`.
-
-    Without the text it is `(job_id, expected_delayed, first_parallel_step=0, min_delay_seconds=2)`,
-    and a step has waited if it began that long after the earliest.
-    """
-    return releases.delayed_steps(output, int(job_id)) == expected
 
 
 def _logged_starts(sandbox: Sandbox, job_id: int) -> dict[int, datetime]:

@@ -14,7 +14,7 @@ from atf.functions import context
 from atf.slurm import hostlist, queries
 from atf.slurm.commands import Slurm
 from atf.slurm.records import FINAL_STATES
-from atf.waits.pending import HOPELESS
+from atf.waits.reasons import HOPELESS
 
 _T = TypeVar("_T")
 

@@ -34,6 +34,8 @@ class JobGroup:
         self.jobs: list[Job] = []
         self.endings = 0
         """How often the test has freed something."""
+        self.may_test_limits = True
+        """Whether a job that a limit on the user holds back counts as waiting."""
         self._nodes = provider.inventory.nodes
         self._at_first = dict(provider.last_seen)
 

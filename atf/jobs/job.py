@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from atf.cluster.polling import ticks
 from atf.cluster.request import Option, Request
-from atf.errors import BadInput, CouldNotCheck, Excused, NotApplicable, Wrong
+from atf.errors import BadInput, BarredAtLimit, CouldNotCheck, Excused, NotApplicable, Wrong
 from atf.jobs import neighbours
 from atf.jobs.gate import Gate
 from atf.jobs.job_or_step import ANSWER_TIMEOUT, Group, JobOrStep
@@ -45,6 +45,8 @@ class Job(JobOrStep):
         self.relaunch: Callable[[], None] | None = None
         self.noted: int | None = None
         """The place of its command in the history."""
+        self.outside_route: str | None = None
+        """Why its request cannot be put in the form that the site demands, if so."""
         self.last_record: JobRecord | None = None
         self._slurm = group.provider.slurm
         self._seen_running = 0.0
@@ -161,6 +163,11 @@ class Job(JobOrStep):
                 return self
         raise Wrong(f"{self} should have been preempted, but is {record.state}")
 
+    def was_changed_to(self, **options: Option) -> None:
+        """For after `scontrol update`: what the waiting job now asks for."""
+        self.request = Request.of(**options)
+        self._endings_before = -1  # the reason that it has now was given for the old request
+
     def disown(self) -> None:
         """For a job that Slurm ended: it held its devices only while it was seen to run."""
         for hold in (hold for holder in (self, *self.steps) for hold in holder.holds):
@@ -200,9 +207,12 @@ class Job(JobOrStep):
             raise Excused(
                 f"{expect.path.name} says that the site refuses {policy}. Slurm said: {said}"
             )
-        limit = _TOO_MANY_JOBS.search(said) if answer.kind is answers.AnswerKind.FORBIDDEN else None
-        if limit and neighbours.fill_the_users_limit(provider, self._group.jobs):
-            raise Excused(f"needs more jobs at once than MaxSubmitJobs allows. Slurm said: {said}")
+        if answer.kind is answers.AnswerKind.FORBIDDEN:
+            why, jobs = self.outside_route, self._group.jobs
+            if _TOO_MANY_JOBS.search(said) and neighbours.fill_the_users_limit(provider, jobs):
+                why = "needs more jobs at once than MaxSubmitJobs allows"
+            if why:
+                raise BarredAtLimit(f"{why}. Slurm said: {said}", words=answer.reason)
         return super().turned_away(answer)
 
     def _control(self, verb: str) -> None:
@@ -255,6 +265,7 @@ class Job(JobOrStep):
         for name, allocation in record.allocations.items():
             if not (node := provider.inventory.nodes.get(name)):
                 raise CouldNotCheck(f"{self} was given {name}, which is not a node of this run")
+            node.learn_types(allocation.gpu_types)
             here = [task for task in tasks if task.node is node and not self.component]
             holds.append(Hold(self.id, node, self.request, here, allocation))
         return holds

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 from atf.cluster.polling import Backoff, ticks
 from atf.cluster.provider import Provider
 from atf.cluster.request import Request
-from atf.errors import BadInput, CouldNotCheck
+from atf.errors import AtUserLimit, BadInput, CouldNotCheck, NeverStarts, Refused
 from atf.jobs.gate import Gate
 from atf.jobs.state import ACTIVE, Phase
 from atf.jobs.task import Task
@@ -32,6 +32,7 @@ class Group(Protocol):
     provider: Provider
     history: history.History
     endings: int
+    may_test_limits: bool
 
     @property
     def jobs(self) -> Sequence[JobOrStep]: ...
@@ -69,7 +70,14 @@ class JobOrStep(abc.ABC):
 
     def is_waiting(self) -> bool:
         """Whether Slurm has considered the request and holds it back. False if it begins."""
-        return not self._wait(until_waiting=True)
+        try:
+            return not self._wait(until_waiting=True)
+        except NeverStarts:
+            return True
+        except AtUserLimit as limit:
+            if isinstance(limit, Refused) or not self._group.may_test_limits:
+                raise
+            return True
 
     @property
     def has_run(self) -> bool:

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Sequence
 
 from atf.cluster.request import Request
-from atf.errors import CouldNotCheck, Wrong
+from atf.errors import CouldNotCheck, NeverStarts, Wrong
 from atf.jobs.job_or_step import ANSWER_TIMEOUT, SHOW_AND_HOLD, Group, JobOrStep
 from atf.jobs.state import Phase
 from atf.jobs.task import Task
@@ -87,7 +87,7 @@ class Step(JobOrStep):
             before = provider.inventory.config.get("boot_time")
             if queries.config(provider.slurm).get("boot_time") != before:
                 raise CouldNotCheck(f"{self} waits, and the controller has restarted in this run")
-            raise Wrong(f"{self} should start, but waits for job {job_id}; srun said {said}")
+            raise NeverStarts(f"{self} should start, but waits for job {job_id}; srun said {said}")
         if waited > _LAUNCH_TIMEOUT:
             nodes = ", ".join(hold.node.name for hold in self.job.holds)
             if not supports(provider.inventory.version, WAKING):

@@ -12,11 +12,12 @@ from pathlib import Path
 import pytest
 
 from atf import defects
-from atf.errors import CannotRun, CouldNotCheck, NotApplicable
+from atf.errors import AtUserLimit, CannotRun, CouldNotCheck, NotApplicable
 from atf.plugin.clusters import clusters_of
 from atf.plugin.collect import is_check
 from atf.plugin.run import is_worker
 from atf.plugin.trial import trial_of
+from atf.suite import is_in_suite
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -39,7 +40,7 @@ def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
         raise CannotRun("Python skips assertions under -O or PYTHONOPTIMIZE; run without it")
     try:
         return (yield)
-    except (NotApplicable, pytest.skip.Exception):
+    except (NotApplicable, AtUserLimit, pytest.skip.Exception):
         trial_of(item).judge_skip()
         raise
 
@@ -50,7 +51,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     trial, error = trial_of(item), None
     try:
         yield
-    except (NotApplicable, pytest.skip.Exception):
+    except (NotApplicable, AtUserLimit, pytest.skip.Exception):
         trial_of(item).judge_skip()
         raise
     except AssertionError as raised:
@@ -70,7 +71,10 @@ def pytest_runtest_makereport(
     if isinstance(error, NotApplicable | CouldNotCheck):
         vars(report).pop("wasxfail", None)  # a check that was not made has not failed as expected
         report.outcome = "failed"
-    if isinstance(error, NotApplicable):
+    # A site's own test may be about that very limit, and must not pass by being skipped.
+    if isinstance(error, NotApplicable) or (
+        isinstance(error, AtUserLimit) and is_in_suite(item.path)
+    ):
         report.outcome = "skipped"
         report.longrepr = (str(item.path), (item.location[1] or 0) + 1, f"Skipped: {error}")
     elif isinstance(error, defects.KnownDefect) and not trial_of(item).failing(error):

@@ -24,9 +24,6 @@ _PLUGINS = (
     "atf.report.recording",
     "atf.report.comparisons",
     "atf.doctor.plugin",
-    "atf.doctor.twin_plugin",
-    "atf.functions.plugin",
-    "atf.gpu.plugin",
 )
 
 
@@ -41,27 +38,43 @@ class Run:
     """Empty for Ctrl-C."""
     workers: list[Any] = field(default_factory=list)
     lost_a_worker: bool = False
+    item: pytest.Item | None = None
+    """The test that runs now."""
 
     def wake(self) -> None:
         if not self.is_awake:
             self.is_awake = True
             self._load_plugins()
 
+    def load(self, name: str) -> None:
+        """Adds a tool's plugin, once the run is seen to use that tool."""
+        self.wake()
+        if not self.config.pluginmanager.has_plugin(name):
+            self.config.pluginmanager.register(importlib.import_module(name), name)
+
     def _load_plugins(self) -> None:
-        manager = self.config.pluginmanager
         for name in _PLUGINS:
-            if not manager.has_plugin(name):
-                manager.register(importlib.import_module(name), name)
+            self.load(name)
+        if self.config.getoption("atf_like") is not None or setting(self.config, "like"):
+            self.load("atf.doctor.twin_plugin")
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_pycollect_makeitem(self, obj: object) -> None:
-        if obj is sys.modules["atf"] or "atf.errors" in sys.modules:
+        if obj is sys.modules["atf"] or "atf.functions" in sys.modules:
+            self.load("atf.functions.plugin")
+        elif "atf.errors" in sys.modules:
             self.wake()
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         names = (*getattr(item, "fixturenames", ()), *(mark.name for mark in item.iter_markers()))
         if any(name in ("atf", "_atf_cluster") or name.startswith("atf_") for name in names):
             self.wake()
+        if item.get_closest_marker("atf_real_gpus"):
+            self.load("atf.gpu.plugin")
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        self.item = item
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         is_ours = any(name.startswith("atf_") for name in vars(report))

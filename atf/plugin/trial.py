@@ -19,6 +19,7 @@ from atf.rules.holds import judge
 from atf.rules.violation import Violation
 from atf.sandbox.pool import require_as_built
 from atf.sandbox.provider import Sandbox
+from atf.suite import is_in_suite
 
 
 def needs_of(item: pytest.Item) -> Needs:
@@ -45,6 +46,7 @@ class Trial:
         wanted.require_version(clusters.version)
         self.provider = self.provider or clusters.provide(wanted)
         self.cluster = Cluster(self.provider)
+        self.cluster.group.may_test_limits = not is_in_suite(self.item.path)
         if wants_nodes or self.item.get_closest_marker("atf_needs"):
             self.nodes = choose_nodes(self.provider, wanted)
         if clusters.is_attached and not self.item.get_closest_marker("atf_reads_only"):

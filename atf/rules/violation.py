@@ -30,6 +30,11 @@ class Rule(str, enum.Enum):
     RESERVATION = "reservation"
     CRASH = "crash"
     DIFFERS = "differs"
+    CARD = "card"
+    GRANTED_CARD = "granted card"
+    EMPTY_CARD = "empty card"
+    MPS = "mps"
+    CONFINEMENT = "confinement"
 
     def __str__(self) -> str:
         return self.value
@@ -61,6 +66,8 @@ class Violation:
     """Whether there is more of it than is due."""
     answer: str = ""
     """Slurm's own words for a refusal."""
+    gpus: tuple[int, ...] = ()
+    """The GPUs that it is evidence against, where that is not all of its holds'."""
 
     def __str__(self) -> str:
         return f"{self.rule}: {self.text}"

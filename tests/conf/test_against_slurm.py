@@ -190,7 +190,7 @@ def test_node_lines_read_as_in_scontrol(sandbox, text):
     # New names each time, or the controller's saved state would override the file.
     text = text.replace("@", f"e{next(SERIAL)}r")
     (sandbox.path / "nodes.conf").write_bytes(text.encode())
-    sandbox.restart_controller()
+    sandbox.control.restart_controller()
     conf = SlurmConf.read(sandbox.path / "slurm.conf")
     expected = {
         name: (

@@ -16,7 +16,7 @@ REQUIREMENTS = {
     ),
     "gres": ('require_config_parameter("Name", {"mps": {"Count": 8}}, source="gres")', "gres.conf"),
     "nodes": ('require_nodes(2, [("CPUs", 64)])', "2 nodes of CPUs=64, and 0 fit"),
-    "version": ('require_version((99, 5), "too old")', "too old"),
+    "version": ('require_version((99, 5), reason="too old")', "too old"),
     "accounting": ("require_accounting()", "needs AccountingStorageType"),
     "modify": ("require_accounting(modify=True)", "changes the accounting database"),
     "file": ('require_config_file("fake_gpus.conf", "")', "it writes fake_gpus.conf"),

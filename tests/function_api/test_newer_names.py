@@ -49,7 +49,7 @@ def test_background_command_gives_its_output():
 def test_roots_commands_run_as_the_sandboxs_owner():
     atf.run_command("scontrol update node=node2 state=drain reason=a", user="root", fatal=True)
     assert atf.get_node_parameter("node2", "state") == ["IDLE", "DRAIN"]
-    assert atf.get_node_parameter("node2", "state") == "IDLE+DRAIN"
+    assert atf.get_node_parameter("node2", "State") == "IDLE+DRAIN"
     assert atf.get_node_parameter("node2", "State") == "IDLE+DRAIN"
     assert atf.wait_for_node_state("node2", ["DOWN", "DRAIN"])
     assert not atf.wait_for_node_state(["node1", "node2"], "DRAIN", timeout=0.1)

@@ -128,11 +128,12 @@ def skips(*args, **options):
     return None
 
 
-def test_versions_in_both_forms():
+def test_versions():
     newer = (VERSION[0] + 1, 5)
     assert atf.get_version("bin/scontrol") == atf.get_version(component="sbin/slurmd") == VERSION
-    assert skips(VERSION) is skips(min=VERSION) is skips(VERSION, max_version=newer) is None
-    assert skips(newer, "why") == skips(min=newer, reason="why") == "why"
+    assert skips(VERSION) is skips(VERSION, max_version=newer) is None
+    with pytest.raises(atf.BadInput, match="not 'why'"):
+        skips(newer, "why")
     assert skips(newer, "bin/scontrol").startswith(f"needs Slurm {newer[0]}.05, not")
     assert skips(min_version=newer, reason="why") == skips(newer, "bin/srun", "", "why") == "why"
     assert skips((1, 1), max_version=VERSION).startswith("needs a Slurm before")

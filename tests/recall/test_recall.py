@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from atf.defects import DEFECTS
+from atf.defects import find
 from atf.slurm.version import Version
 from tests.harness import ROOT
 
@@ -38,15 +38,15 @@ def each_fix(outcomes):
 @each_fix(REPRODUCED)
 def test_reproduced_bug_was_seen_before_its_fix(fix):
     if fix["defect"]:
-        assert DEFECTS[fix["defect"]].gone_by
-    seen = DEFECTS[fix["defect"]].seen_on[0] if fix["defect"] else Version.parse(fix["tried_on"])
+        assert find(fix["defect"]).gone_by
+    seen = find(fix["defect"]).seen_on[0] if fix["defect"] else Version.parse(fix["tried_on"])
     assert seen < Version.parse(fix["release"])
 
 
 @each_fix(CAUGHT)
 def test_caught_bug_has_its_check(fix):
     if fix["check"] == "test_combinations.py":
-        assert not fix["defect"] or DEFECTS[fix["defect"]].symptom
+        assert not fix["defect"] or find(fix["defect"]).symptom
     else:
         modules = (path.read_text() for path in (ROOT / "testsuite").glob("*.py"))
         assert any(f"def {fix['check']}(" in text and fix["defect"] in text for text in modules)

@@ -22,7 +22,7 @@ CHATTER = "sbatch: your default account is used; the Prolog may be slow; Connect
         (f"{STEP} Requested nodes are busy", AnswerKind.REFUSED),
         ("srun: error: Invalid generic resource (gres) specification", AnswerKind.REFUSED),
         ("srun: fatal: --gpus-per-node and --gres=gpu are mutually exclusive.", AnswerKind.REFUSED),
-        ("salloc: error: Job submit/allocate failed: Invalid qos specification", AnswerKind.FORBIDDEN),
+        ("salloc: Job submit/allocate failed: Invalid qos specification", AnswerKind.FORBIDDEN),
         ("sbatch: error: no\nBatch job submission failed: Unspecified error", AnswerKind.FORBIDDEN),
         ("sbatch: error: cli_filter plugin terminated with error", AnswerKind.FORBIDDEN),
         (f"{STEP} Socket timed out on send/recv", AnswerKind.NOT_ANSWERED),
