@@ -215,9 +215,14 @@ class Node:
         """Whether its cards decide which variable names a job's devices: AutoDetect=full."""
         return self.gres_conf is not None and self.gres_conf.device_variables(self.name) is None
 
+    @cached_property
+    def version(self) -> Version:
+        """Its cluster's."""
+        return Version.parse(self.config.get("slurm_version", str(NEWEST)))
+
     def supports(self, feature: str) -> bool:
         """Whether its cluster's release has a feature of `atf.slurm.releases`."""
-        return supports(Version.parse(self.config.get("slurm_version", str(NEWEST))), feature)
+        return supports(self.version, feature)
 
     def gres_lines(self, name: str) -> Sequence[GresLine] | None:
         """This node's lines for one GRES; None if gres.conf cannot be read from here."""

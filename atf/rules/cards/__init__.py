@@ -1,0 +1,5 @@
+"""Rules about real cards: what the driver must show a task, given what Slurm granted it."""
+
+from atf.rules.cards.promises import violations
+
+__all__ = ["violations"]
