@@ -90,7 +90,7 @@ def test_smoke_passes_on_a_site_unlike_the_default(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ([], "no default partition. Choose one with --atf-partition; those with GPUs: gpu, too"),
+        (["--atf-partition=too", "--atf-nodes=n2"], "--atf-nodes names n2, not in partition too"),
         (["--atf-partition=typo"], "no partition 'typo'"),
         (["--atf-partition=gpu", "--atf-nodes=n9"], "--atf-nodes names n9"),
         (["--atf-partition=gpu", "--atf-reservation=r"], "no reservation 'r'"),

@@ -5,14 +5,11 @@ from itertools import chain, filterfalse
 
 import pytest
 
-from atf import CouldNotCheck, NotApplicable, needs
-from atf.cluster.left_out import LeftOut, Obstacle
+from atf import NotApplicable, needs
 from atf.plugin.clusters import clusters_of
 from atf.plugin.run import run_of
 from atf.plugin.trial import needs_of
 from atf.suite import is_in_suite
-
-from .rounds import Rounds, free_gpus, trouble_of
 
 pytest.register_assert_rewrite(f"{__package__}.share_checks")
 
@@ -61,45 +58,31 @@ def typed(request, nodes):
     raise NotApplicable(f"no node with {wanted} GPUs of one type")
 
 
-@pytest.fixture
-def rounds(cluster):
-    return Rounds(cluster)
+def visits_every_node(request):
+    """If not, it visits one node of each kind."""
+    return request.node.get_closest_marker("atf_every_node") is not None
 
 
 @pytest.fixture
-def records(cluster):
-    """The selected nodes that have GPUs, or should have, with their state now."""
-    nodes = [node for node in cluster.nodes.values() if node.is_gpu_node]
-    if not nodes:
-        raise NotApplicable("no node with GPUs among those selected")
-    now = cluster.provider.look_at(node.name for node in nodes)
-    expect = cluster.provider.site.expect
-    records = {}
-    for node in nodes:
-        if expect and node.name in expect.out and trouble_of(node, now[node.name]):
-            remark = f"{node} was not checked: it is known to be out ({expect.out[node.name]})"
-            cluster.history.observed.remarks.append(remark)
-        else:
-            records[node] = now[node.name]
-    if not records:
-        raise NotApplicable("all selected GPU nodes are known to be out")
-    return records
+def rounds(request, cluster):
+    from .rounds import Rounds
+
+    return Rounds(
+        cluster, only_free=cluster.provider.site.free_gpus or not visits_every_node(request)
+    )
+
+
+@pytest.fixture
+def records(request, cluster):
+    """The GPU nodes to visit, and those that take no jobs, each with its state now."""
+    from .visits import every_node, samples
+
+    return every_node(cluster) if visits_every_node(request) else samples(cluster)
 
 
 @pytest.fixture
 def wanted(cluster, records, rounds):
     """How many GPUs to ask of each node that takes jobs. For a busy one it may be 0."""
-    site, counts = cluster.provider.site, {}
-    usable = {node: record for node, record in records.items() if not trouble_of(node, record)}
-    if not usable:
-        raise CouldNotCheck("no selected GPU node takes jobs")
-    for node, record in usable.items():
-        is_reserved = record.is_reserved and not site.reservation
-        if site.free_gpus:
-            counts[node] = 0 if is_reserved else free_gpus(node, record)
-            rounds.pass_over(node, LeftOut(Obstacle.BUSY, "has other people's jobs"))
-        elif is_reserved:
-            rounds.could_not_check(node, "reserved; to run inside, give --atf-reservation=NAME")
-        else:
-            counts[node] = len(node.gpus)
-    return counts
+    from .visits import counts
+
+    return counts(cluster, records, rounds)

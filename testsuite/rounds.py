@@ -3,103 +3,64 @@
 import contextlib
 import re
 import time
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
-from atf import CouldNotCheck, NotApplicable, Wrong
-from atf.cluster import limits
+from atf import CouldNotCheck, Wrong
+from atf.cluster import fit, limits
 from atf.cluster.polling import Backoff, ticks
-from atf.errors import CannotRun
+from atf.cluster.request import Request
 from atf.jobs import neighbours
-from atf.jobs.submit import MEGABYTES_PER_CPU
+from atf.jobs.portions import BUSY, free_gpus
+from atf.jobs.state import Phase
 from atf.slurm import hostlist, queries
-from atf.slurm.gres import total
 from atf.slurm.releases import backfill_interval
-from atf.waits.pending import HOPELESS, idle_gpus
+from atf.waits.reasons import HOPELESS, is_about_resources
 
+from .findings import Findings
 from .support import all_gpus
 
-# Jobs that begin close together share one query. None waits longer than _LONGEST for the others.
-_LULL, _LONGEST = 1.5, 10
+# Jobs that begin close together share one query. None waits longer than this for the others.
+_GATHERING_SECONDS = 0.2
 _AT_ONCE = 8  # calls of sbatch
-# Last in the queue, and short enough for backfill to fit it in before anybody else's turn.
-_HUMBLE = {"nice": 2_000_000_000, "time": 2}
-
-
-def free_gpus(node, record):
-    """How many GPUs a small job could have now."""
-    cpus = node.cpus - record.number("CPUAlloc")
-    memory = node.memory - record.number("AllocMem") if node.tracks_memory else node.memory
-    # Where preemption is on, a job that asked for more than is free would evict somebody.
-    needed = node.cpus // node.max_jobs
-    if cpus < needed or memory < needed * min(MEGABYTES_PER_CPU, node.memory // node.cpus):
-        return 0
-    return idle_gpus(replace(node, record=record))
+_MOST_ACTIVE = 32
+"""With more jobs to look after, each would hold its GPUs longer."""
+_ENDING_SECONDS = 5
 
 
 def trouble_of(node, record):
     return record.trouble or (None if node.gpus else f"{node} has no gpu in its Gres=")
 
 
-def is_hopeless(reason):
-    # Without accounting, 23.11 and 24.05 give this reason for every job that waits.
-    return reason != "InvalidAccount" and HOPELESS.fullmatch(reason)
+class Rounds(Findings):
+    """With `only_free`, a job that finds no room is withdrawn, and its node counts as busy."""
 
-
-class Rounds:
-    def __init__(self, cluster):
-        self._cluster, self._provider = cluster, cluster.provider
-        self._is_humble = cluster.provider.site.free_gpus
-        self._wrong, self._is_right = [], cluster.history.observed.is_right
-        self._passed_over = cluster.history.observed.passed_over
-        self._unchecked, self._skipped = defaultdict(list), []
-        self._unsent, self._waiting, self._active = {}, {}, {}
+    def __init__(self, cluster, *, only_free):
+        super().__init__(cluster)
+        self._cluster, self.only_free = cluster, only_free
+        self._portions = {}
+        self._ended = set()  # the jobs that need no further look
+        self._unsent, self._waiting, self._active, self._asked = {}, {}, {}, {}
         self._is_at_limit = False  # of the jobs that the site lets one user have
 
-    def judge(self, node, gpu, complaints):
-        for complaint in complaints:
-            self.blame(node, [gpu], complaint)
-        self._is_right.setdefault((node.name, gpu), True)
-
-    def blame(self, node, gpus, complaint):
-        """`gpus` are those that the complaint is evidence against, which may be none."""
-        place = f"{node} GPU {','.join(map(str, gpus))}" if gpus else node
-        self._wrong.append(f"{place}: {complaint}")
-        self._is_right.update({(node.name, gpu): False for gpu in gpus})
-
-    def could_not_check(self, node, reason):
-        self._unchecked[str(reason)].append(node.name)
-        for gpu in all_gpus(node):
-            self._passed_over.pop((node.name, gpu), None)
-
-    def pass_over(self, node, left_out):
-        """Says why those of a node's GPUs that get no judgement have none."""
-        self._passed_over.update({(node.name, gpu): left_out for gpu in all_gpus(node)})
-
-    @contextlib.contextmanager
-    def visiting(self, node):
-        """What goes wrong inside is about the node as a whole, and says nothing against a GPU."""
-        try:
-            yield
-        except CannotRun:
-            raise
-        except CouldNotCheck as error:
-            self.could_not_check(node, error)
-        except NotApplicable as error:
-            self._skipped.append(error)
-        except Wrong as error:
-            self.blame(node, [], error)
+    def plan(self, node, portion):
+        self._portions[node] = portion
+        if not portion.gpus:
+            self.pass_over(node, portion.left_out)
 
     def visit(self, requests, look):
         """Runs a batch job on each node, and ends it as soon as `look(node, job)` is done.
 
-        `look` yields whenever it waits. With --atf-free-gpus, a job without room is withdrawn.
+        `look` yields whenever it waits.
         """
         self._unsent.update(requests)
-        reported, poll = {}, None
+        self._asked = {node: _gpus_in(request) for node, request in requests.items()}
+        for node, portion in self._portions.items():
+            if self._asked.get(node) == portion.gpus:  # a smaller job says nothing of the others
+                self.pass_over(node, portion.left_out)
+        forget = self.checkpoint()
+        reported, poll, preemption = {}, None, Backoff(first=3, longest=3)
         news = time.monotonic()
-        for _ in ticks(float("inf"), longest=0.1):
+        for _ in ticks(float("inf"), longest=0.05):
             if self._submit():
                 news, poll = time.monotonic(), None
             for node, job in self._waiting.items():
@@ -107,44 +68,73 @@ class Rounds:
                     reported[node] = news = time.monotonic()
                     poll = None
             now = time.monotonic()
-            is_complete = len(reported) == len(self._waiting) or now - news > _LULL
-            if reported and (is_complete or now - min(reported.values()) > _LONGEST):
+            is_complete = len(reported) == len(self._waiting)
+            if reported and (is_complete or now - min(reported.values()) > _GATHERING_SECONDS):
                 self._begin(list(reported), look)
                 reported.clear()
             self._advance()
-            poll = poll or Backoff(first=2 * _LULL, longest=5)
+            poll = poll or Backoff(first=3, longest=5)
             if self._waiting and not reported and poll.is_due():
                 self._look_at_the_queue(now - news)
+            if self._active and preemption.is_due():
+                self._give_way(forget)
             if not (self._unsent or self._waiting or self._active):
-                return
+                break
+        any(self._give_way(forget) for _ in ticks(_ENDING_SECONDS, first=0.1, longest=0.5))
+        self._ended.update(self._cluster.group.jobs)
 
     def _submit(self):
-        """Sends jobs for a while. False if it sent none."""
-        begun, before = time.monotonic(), len(self._waiting)
+        """Sends the next few jobs. False if it sent none."""
+        provider, jobs = self._provider, {}
         if self._is_at_limit and not (self._waiting or self._active):
             self._cluster.group.finish()
             self._is_at_limit = False
-        while self._unsent and not self._is_at_limit and time.monotonic() - begun < _LONGEST:
-            with ThreadPoolExecutor(_AT_ONCE) as pool:
-                sent = {
-                    node: pool.submit(self._cluster.sbatch, **request, **self._options(node))
-                    for node, request in list(self._unsent.items())[:_AT_ONCE]
-                }
-            for node, job in sorted(sent.items(), key=lambda pair: bool(pair[1].exception())):
-                if "SubmitJob" in str(job.exception()) and (self._waiting or self._active):
-                    self._is_at_limit = True
-                    continue
-                del self._unsent[node]
-                with self.visiting(node):
-                    self._waiting[node] = job.result()
-        return len(self._waiting) > before
+        if not (nodes := self._next_nodes()):
+            return False
+        with ThreadPoolExecutor(_AT_ONCE) as pool:
+            sent = {
+                node: pool.submit(self._cluster.sbatch, **self._options(node)) for node in nodes
+            }
+        for node, job in sorted(sent.items(), key=lambda pair: bool(pair[1].exception())):
+            if "SubmitJob" in str(job.exception()) and (jobs or self._waiting or self._active):
+                self._is_at_limit = True
+                continue
+            del self._unsent[node]
+            with self.visiting(node):
+                jobs[node] = job.result()
+        harms = provider.guard.admit([job.id for job in jobs.values()]) if provider.guard else {}
+        self._withdraw(job for job in jobs.values() if job.id in harms)
+        for node, job in jobs.items():
+            if job.id in harms:
+                self.could_not_check(node, harms[job.id])
+            else:
+                self._waiting[node] = job
+        return bool(jobs)
+
+    def _next_nodes(self):
+        """Together they stay within the GPUs that the site lets the user hold."""
+        if self._is_at_limit or len(self._active) >= _MOST_ACTIVE:
+            return []
+        held, nodes = sum(self._asked[node] for node in (*self._waiting, *self._active)), []
+        for node in self._unsent:
+            most, held_then = self._provider.route_to([node]).limits.gpus, held + self._asked[node]
+            if len(nodes) == _AT_ONCE or (most and held and held_then > most.number):
+                break
+            nodes.append(node)
+            held = held_then
+        return nodes
 
     def _options(self, node):
-        if not self._is_humble:
-            return {"node": node}
-        ours = {**_HUMBLE, "cpus": bool(limits.amount(node, "DefCpuPerGPU")) and 1}
-        site = self._provider.site.job_options
-        return {"node": node, **{name: value for name, value in ours.items() if name not in site}}
+        provider, guard = self._provider, self._provider.guard
+        options = {**self._unsent[node], "node": node, "begin": guard and guard.later}
+        allowed = provider.route_to([node]).limits
+        if "mem" in options:
+            options["mem"] = max(options["mem"], allowed.least_memory)
+        # The free GPUs' default CPUs may be in use.
+        if self.only_free and limits.amount(node, "DefCpuPerGPU"):
+            is_set = "cpus-per-task" in provider.site.job_options
+            options.setdefault("cpus", not is_set and max(1, allowed.least_cpus))
+        return options
 
     def _begin(self, nodes, look):
         jobs = {node: self._waiting.pop(node) for node in nodes}
@@ -164,6 +154,29 @@ class Rounds:
                 job.dismiss()
                 del self._active[node]
 
+    def _give_way(self, forget):
+        """A node on which somebody's job has preempted ours was busy. True once all have ended."""
+        is_preemptible = self._provider.inventory.config.get("preemptmode", "OFF") != "OFF"
+        ours = self._cluster.group.jobs
+        jobs = {job.known_id: job for job in ours if job.known_id and job not in self._ended}
+        if not (self.only_free and is_preemptible and jobs):
+            return True
+        rows = queries.queue(self._provider.slurm, "--states=all", f"--jobs={','.join(jobs)}")
+        for row in rows:
+            job = jobs[row.id]
+            if row.state not in ("RUNNING", "PENDING", "COMPLETED") and _was_preempted(job):
+                job.disown()
+                if job.phase is not Phase.ENDED:
+                    self._withdraw([job])
+                for node in self._provider.nodes_of(job.request):
+                    self._waiting.pop(node, None)
+                    self._active.pop(node, None)
+                    forget(node)
+                    self.pass_over(node, dict.fromkeys(all_gpus(node), BUSY))
+            if row.has_ended:
+                self._ended.add(job)
+        return all(row.state not in ("RUNNING", "SUSPENDED") for row in rows)
+
     def _look_at_the_queue(self, waited):
         """Gives up on the jobs that will not begin, with two queries for all."""
         provider, jobs = self._provider, self._waiting
@@ -175,15 +188,15 @@ class Rounds:
         for node, job in list(jobs.items()):
             row, record = rows.get(job.id), records[node.name]
             is_pending = row and row.state == "PENDING"
-            is_stuck = not row or row.has_ended or record.trouble or is_hopeless(row.reason)
-            if is_pending and not self._is_humble and node.name not in taken:
-                is_stuck = is_stuck or row.reason == "Resources"
+            is_stuck = not row or row.has_ended or record.trouble or HOPELESS.fullmatch(row.reason)
+            if is_pending and not self.only_free and node.name not in taken:
+                is_stuck = is_stuck or is_about_resources(row.reason)
             if is_stuck and not self._active:
                 with self.visiting(node):
                     job.started()  # which finds out why not
                     continue
-            elif is_pending and self._is_humble:
-                has_room = free_gpus(node, record) >= max(1, total(job.request.per_node, "gpu"))
+            elif is_pending and self.only_free:
+                has_room = free_gpus(provider, node, record) >= max(1, self._asked[node])
                 if (has_room or "COMPLETING" in record.states) and waited < self._backfill_seconds:
                     continue
                 if has_room and re.match("QOS|Assoc", row.reason):
@@ -212,14 +225,11 @@ class Rounds:
         if jobs := list(jobs):
             self._cluster.group.cancel(jobs)
 
-    def conclude(self):
-        __tracebackhide__ = True
-        unchecked = [f"{hostlist.compress(at)}: {why}" for why, at in self._unchecked.items()]
-        if self._wrong:
-            raise Wrong("\n".join(self._wrong + [f"could not check {at}" for at in unchecked]))
-        if unchecked:
-            raise CouldNotCheck("\n".join(unchecked))
-        if not self._is_right and self._skipped:
-            raise self._skipped[0]
-        if not self._is_right:
-            raise NotApplicable("no GPU that this check needs is free now")
+
+def _gpus_in(options):
+    return fit.gpus_in_all(Request.of(**options), 1) or 0
+
+
+def _was_preempted(job):
+    record = job.record
+    return record.state == "SUSPENDED" or record.fields.get("PreemptTime", "None") != "None"

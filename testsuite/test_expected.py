@@ -1,16 +1,14 @@
 """The cluster is what the file of --atf-expect says, and keeps the policies in it."""
 
-import contextlib
-import dataclasses
-
 import pytest
 
-from atf import Attached, Cluster, NotApplicable, Refused, Wrong
+from atf import NotApplicable, Wrong
 from atf.conf.expectations import ANY_TYPE, gpus_by_type, says
 from atf.plugin.clusters import clusters_of
-from atf.rules.holds import judge
 from atf.slurm import hostlist, queries
 from atf.slurm.gres import SHARED, total
+
+from . import policies
 
 pytestmark = pytest.mark.atf_expect
 
@@ -18,9 +16,9 @@ pytestmark = pytest.mark.atf_expect
 def pytest_generate_tests(metafunc):
     expect = clusters_of(metafunc.config).site.expect
     if "policy" in metafunc.fixturenames:
-        policies = expect.policies if expect else ()
-        ids = [str(policy).strip("`") for policy in policies]
-        metafunc.parametrize("policy", policies or [None], ids=ids or ["none"])
+        stated = expect.policies if expect else ()
+        ids = [str(policy).strip("`") for policy in stated]
+        metafunc.parametrize("policy", stated or [None], ids=ids or ["none"])
 
 
 def described(gpus):
@@ -66,59 +64,42 @@ def test_nodes_are_as_the_site_expects(cluster, pytestconfig):
     groups = {name: group for group in expect.groups for name in group.names}
     found = {}
     for name in hostlist.expand(only) if only else {**groups, **records}:
-        for text in () if name in expect.out else differences(groups.get(name), records.get(name)):
+        record = records.get(name)
+        is_out = not record or record.trouble or not record.members("Partitions")
+        for text in () if name in expect.out and is_out else differences(groups.get(name), record):
             found.setdefault(text, []).append(name)
+            cluster.history.observed.blamed.add(name)
     if found:
         raise Wrong(
             "\n".join(f"{hostlist.compress(nodes)} {text}" for text, nodes in found.items())
         )
 
 
-@contextlib.contextmanager
-def reaching(cluster, policy):
-    """A cluster that has the nodes of the partition that the request names."""
-    provider, partition = cluster.provider, policy.request.get("partition")
-    if policy.refused or partition in (None, *provider.inventory.partitions):
-        yield cluster
-        return
-    if not isinstance(provider, Attached):
-        raise NotApplicable(f"a sandbox runs no jobs in partition {partition}")
-    site = dataclasses.replace(provider.site, partition=partition, nodes=None, reservation=None)
-    with Attached(site) as there, Cluster(there) as other:
-        yield other
-    assert judge(other.history.holds) == []
-
-
-def submitted(cluster, policy):
-    """The job, or else what refused it."""
-    options = {name: value or True for name, value in policy.request.items()}
-    try:
-        return cluster.sbatch(as_typed=True, **options), None
-    except Refused as refusal:
-        return None, str(refusal).rpartition("Slurm said: ")[2].rpartition("was refused: ")[2]
-
-
+@pytest.mark.atf_reads_only
 def test_policy_holds(cluster, policy):
     """A request, sent as a user would, is refused with the site's words or gets what it says."""
     if policy is None:
         raise NotApplicable("the file of --atf-expect has no policies")
-    if cluster.provider.site.free_gpus and not policy.refused:
-        raise NotApplicable("its job might wait, and delay somebody, under --atf-free-gpus")
-    with reaching(cluster, policy) as there:
-        job, refusal = submitted(there, policy)
-        if policy.refused:
-            if job or not says(refusal, policy.refused):
-                seen = "was accepted" if job else f"Slurm said: {refusal}"
-                raise Wrong(f"{policy} should be refused with {policy.refused!r}, but {seen}")
-            return
-        if not job:
-            raise Wrong(f"{policy} should run, but was refused: {refusal}")
-        parts = job.allocations.values()
-        granted = {
-            "gpus": sum(len(part.gpus) for part in parts),
-            "cpus": int(job.last_record.fields["NumCPUs"]),
-            "memory": sum(part.memory for part in parts),
-        }
+    job = policies.hold(cluster, policy.request)
+    said = " ".join(job.answer.text.split())
+    if policy.refused:
+        if job.record or not says(said, policy.refused):
+            seen = "was accepted" if job.record else f"Slurm said: {said}"
+            raise Wrong(f"{policy} should be refused with {policy.refused!r}, but {seen}")
+        return
+    if not job.record:
+        raise Wrong(f"{policy} should run, but was refused: {said}")
 
-    due = {name: getattr(policy, name) for name in granted if getattr(policy, name) is not None}
-    assert {name: granted[name] for name in due} == due
+    faults = []
+    for name, word, found in (("partition", "partition", job.partition), ("qos", "QOS", job.qos)):
+        if (due := getattr(policy, name)) and {*due.split(",")} != {*found.split(",")}:
+            faults.append(f"goes to {word} {found}, and should go to {due}")
+    if policy.max_gpus is not None and (fault := policies.limit_fault(cluster, policy, job)):
+        faults.append(f"{fault}, and should be held to {policy.max_gpus}")
+    if not faults and policy.promises.keys() & policies.AMOUNTS:
+        for name, (least, most) in policies.amounts(cluster, policy, job).items():
+            if not least <= (due := policy.promises.get(name, least)) <= most:
+                found = least if least == most else f"{least} to {most}"
+                faults.append(f"gets {name} = {found}, and should get {due}")
+    if faults:
+        raise Wrong("\n".join(f"{policy} {fault}" for fault in faults))

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from atf.cluster import late_sweep, sweep
+from atf.cluster.inventory import Inventory
 from atf.cluster.provider import Provider
 from atf.cluster.site import Site
 from atf.cluster.workspace import Workspace
@@ -39,22 +40,29 @@ class Attached(Provider):
 
     def _open(self, cleanup: contextlib.ExitStack) -> None:
         self.slurm = connect(self.site.query_rate)
-        _ = self.inventory  # a wrong partition or node list is told before anything is written
-        self.slurm.outage = _OUTAGE_SECONDS
         workdir = self.site.workdir or Path.cwd()
         if not workdir.is_dir():
             raise BadInput(f"--atf-workdir: {workdir} is not a folder")
         cleanup.enter_context(_handling(signal.default_int_handler))
         self.workspace = Workspace(workdir)
         cleanup.callback(self._leave)
+        _ = self.inventory
+        self.slurm.outage = _OUTAGE_SECONDS
+
+    def _survey(self) -> Inventory:
+        from atf.cluster.plan import making
+
+        inventory, self.guard = making.make(self.slurm, self.site, self.workspace.name)
+        return inventory
 
     def _leave(self) -> None:
         # An impatient second Ctrl-C must not leave jobs behind. Every command here has a deadline.
         with _handling(lambda *_: self.progress("cancelling this run's jobs first")):
             try:
-                sweep.cancel_runs(self.slurm, {self.workspace.name})
+                if self.slurm.actions:
+                    sweep.cancel_runs(self.slurm, {self.workspace.name})
             except ControllerDown:
-                minutes = int(self.job_options()["time"])
+                minutes = self.job_minutes
                 late_sweep.start(self.slurm, self.workspace.name, minutes)
                 self.progress(f"a process stays for up to {minutes} minutes to cancel the jobs")
                 raise

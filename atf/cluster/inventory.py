@@ -1,21 +1,21 @@
-"""What a cluster has, read once: its version, its settings and the nodes that a run may use."""
+"""What a cluster has, read once: its settings, the nodes of a run, and the route to each."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from functools import cache
+from functools import cache, cached_property
 
 from atf.cluster import limits
-from atf.cluster.left_out import LeftOut
+from atf.cluster.left_out import LeftOut, Obstacle
 from atf.cluster.node import Node
+from atf.cluster.route import Limits, Route
 from atf.cluster.site import Site
 from atf.conf.siteconf import gres_conf_of
 from atf.errors import CouldNotCheck
 from atf.slurm import hostlist, queries, releases
 from atf.slurm.commands import Slurm
-from atf.slurm.gres import total
 from atf.slurm.records import NodeRecord
 from atf.slurm.version import Version
 
@@ -28,31 +28,38 @@ class Inventory:
     config: Mapping[str, str]
     """`scontrol show config`, with keys in lower case."""
     partitions: Partitions
-    """The partitions that the run submits to."""
+    """Those that the run submits to. A job that names no node goes to the first."""
     nodes: Mapping[str, Node]
-    """The nodes that the run may use."""
+    """The nodes that the run may use, each with the settings of its route's partition."""
+    routes: Mapping[str, Route] = field(default_factory=dict)
+    all_partitions: Partitions = field(default_factory=dict)
     excluded: tuple[str, ...] = ()
-    """The other nodes of those partitions."""
-    elsewhere: tuple[str, ...] = ()
-    """Other partitions that have GPUs."""
+    """The other nodes of the cluster."""
+    outside: Mapping[str, Node] = field(default_factory=dict)
+    """The GPU nodes that no option leaves out, but that the run cannot use."""
+    left_out: Mapping[str, LeftOut] = field(default_factory=dict)
+    """Why not, for each of them."""
     remarks: tuple[str, ...] = ()
     """What the verdict must say about the run as a whole."""
     islands: Callable[[], Sequence[frozenset[str]]] = tuple
     """Sets of nodes within which a job can span several. Empty where any can be combined."""
-    outside: Mapping[str, Node] = field(default_factory=dict)
-    """The GPU nodes that no option leaves out, but that the run cannot use."""
-    left_out: Mapping[str, LeftOut] = field(default_factory=dict)
-    """Why not, for each of them. It also has the nodes of the run that are to stay asleep."""
+
+    @property
+    def elsewhere(self) -> tuple[str, ...]:
+        return ()
 
     @property
     def gpu_nodes(self) -> dict[str, Node]:
         """Those that the verdict accounts for. They have GPUs, or should have."""
         return {name: n for name, n in {**self.nodes, **self.outside}.items() if n.is_gpu_node}
 
-    @property
-    def max_minutes(self) -> int | None:
-        each = (limits.minutes(fields.get("MaxTime", "")) for fields in self.partitions.values())
-        return min(filter(None, each), default=None)
+    @cached_property
+    def main_route(self) -> Route:
+        routes = (
+            self.routes[name] for name in (*self.gpu_nodes, *self.nodes) if name in self.routes
+        )
+        order = list(self.partitions)
+        return min(routes, key=lambda route: order.index(route.partition), default=Route(""))
 
     @property
     def hides_jobs(self) -> bool:
@@ -60,46 +67,140 @@ class Inventory:
 
     def together(self, nodes: Sequence[Node], count: int) -> list[Node]:
         """The first so many of these nodes that one job can have; none if there are not as many."""
-        groups = [list(nodes)]
-        if count > 1 and (islands := self.islands()):
-            groups = [[node for node in nodes if node.name in island] for island in islands]
-        able = (group[:count] for group in groups if len(group) >= count)
-        return min(able, key=lambda group: nodes.index(group[-1]), default=[])
+        if count == 1:
+            return list(nodes[:1])
+        groups: dict[Hashable, list[Node]] = {}
+        islands = self.islands()
+        for node in nodes:
+            route = self.routes.get(node.name) or self.main_route
+            way = route, tuple(node.gpu_types) * route.form.is_typed
+            for island in [i for i in islands if node.name in i] if islands else [frozenset()]:
+                if len(group := groups.setdefault((way, island), [])) == count - 1:
+                    return [*group, node]
+                group.append(node)
+        return []
 
 
-def survey(slurm: Slurm, site: Site) -> Inventory:
-    config = queries.config(slurm)
-    everywhere = queries.partitions(slurm)
-    records = queries.nodes(slurm)
+Router = Callable[[Sequence[Node], Sequence[str]], Route | LeftOut]
+"""Finds the route to like nodes through one of these partitions, which come best first."""
+
+
+def kinds(nodes: Iterable[Node]) -> list[list[Node]]:
+    """Nodes are of a kind if they have the same partitions, GRES, CPUs and memory."""
+    alike: dict[Hashable, list[Node]] = {}
+    for node in nodes:
+        fields = map(node.record.fields.get, ("Partitions", "CPUTot", "RealMemory"))
+        alike.setdefault((*fields, *map(str, node.record.gres), node.is_gpu_node), []).append(node)
+    return list(alike.values())
+
+
+def first_route(partitions: Partitions) -> Router:
+    """For a cluster of our own, where any partition will do."""
+
+    def route(nodes: Sequence[Node], names: Sequence[str]) -> Route:
+        is_implied = partitions[names[0]].get("Default") == "YES"
+        allowed = Limits(minutes=limits.minutes(partitions[names[0]].get("MaxTime", "")))
+        return Route(names[0], () if is_implied else (("partition", names[0]),), limits=allowed)
+
+    return route
+
+
+def survey(
+    slurm: Slurm,
+    site: Site,
+    router_for: Callable[[Mapping[str, str], Partitions, Mapping[str, NodeRecord]], Router]
+    | None = None,
+) -> Inventory:
+    config, partitions, records = (
+        queries.config(slurm),
+        queries.partitions(slurm),
+        queries.nodes(slurm),
+    )
     if not records and "nodes" in config.get("privatedata", ""):
         raise CouldNotCheck("PrivateData hides the nodes from this user: run as a Slurm operator")
     wanted, home = _wanted(slurm, site, records)
-    gpu_nodes = [records[name] for name in wanted & {*records} if total(records[name].gres, "gpu")]
-    with_gpus = [p for p in everywhere if any(p in n.members("Partitions") for n in gpu_nodes)]
-    names, remark = _choose(site.partition or home, everywhere, with_gpus)
-    partitions = {name: everywhere[name] for name in names}
-    nodes = nodes_in(partitions, records, slurm, config)
-    if site.nodes and (strangers := sorted({*hostlist.expand(site.nodes)} - {*nodes})):
-        raise CouldNotCheck(
-            f"--atf-nodes names {hostlist.compress(strangers)}, not in partition {','.join(names)}."
-            " Correct the list, or choose their partition with --atf-partition."
-        )
-    constraint = site.job_options.get("constraint", "")
-    chosen = {name for name in wanted & nodes.keys() if nodes[name].meets(constraint)}
+    named = site.partition or home
+    allowed = _best_first(partitions, named, lowest_tier=site.free_gpus)
+    inside = {n for n, r in records.items() if not named or {*r.members("Partitions")} & {*allowed}}
+    if strangers := sorted({*hostlist.expand(site.nodes or "")} - inside):
+        where = f"partition {named}" if named else "the cluster"
+        raise CouldNotCheck(f"--atf-nodes names {hostlist.compress(strangers)}, not in {where}")
+    wanted &= inside
+    gres_conf = gres_conf_of(slurm.environment, config)
+    everything = (
+        Node(record, config, gres_conf) for name, record in records.items() if name in wanted
+    )
+    chosen = [node for node in everything if node.meets(site.job_options.get("constraint", ""))]
+    router = router_for(config, partitions, records) if router_for else first_route(partitions)
+    found = _routes(chosen, allowed, partitions, router)
+
+    routes = {name: route for name, route in found.items() if isinstance(route, Route)}
+    used = {route.partition for route in routes.values()}
+    settings = {name: limits.settings_in(partitions[name], config) for name in used}
     version = Version.parse(config["slurm_version"])
     has_topology = config.get("topologyplugin", "").endswith(("tree", "block")) or any(
-        fields.get("Topology", "(null)") != "(null)" for fields in partitions.values()
+        partitions[name].get("Topology", "(null)") != "(null)" for name in used
     )
+    outside = {n.name: n for n in chosen if n.name not in routes and n.is_gpu_node}
     return Inventory(
         version,
         config,
+        {name: partitions[name] for name in (*allowed, *partitions) if name in used},
+        {
+            name: Node(record, settings[routes[name].partition], gres_conf)
+            for name, record in records.items()
+            if name in routes
+        },
+        routes,
         partitions,
-        {name: node for name, node in nodes.items() if name in chosen},
-        excluded=tuple(name for name in nodes if name not in chosen),
-        elsewhere=tuple(name for name in with_gpus if name not in partitions),
-        remarks=tuple(filter(None, [remark, releases.caveat(version)])),
+        excluded=tuple(name for name in records if name not in routes),
+        outside=outside,
+        left_out={n: why for n, why in found.items() if n in outside and isinstance(why, LeftOut)},
+        remarks=tuple(filter(None, [releases.caveat(version)])),
         islands=cache(lambda: queries.topology(slurm)) if has_topology else tuple,
     )
+
+
+def _best_first(partitions: Partitions, named: str | None, *, lowest_tier: bool) -> list[str]:
+    """Users' usual partition comes first. A job in the lowest tier keeps nobody else's waiting."""
+    names = named.split(",") if named else list(partitions)
+    for name in names if named else ():
+        if name not in partitions:
+            known = ", ".join(partitions)
+            raise CouldNotCheck(f"the cluster has no partition {name!r}. It has {known}.")
+        if (state := partitions[name].get("State", "UP")) != "UP":
+            raise CouldNotCheck(f"partition {name} is {state}. Choose another --atf-partition.")
+
+    def rank(name: str) -> tuple[int, ...]:
+        fields = partitions[name]
+        tier, is_hidden = int(fields.get("PriorityTier", 1)), fields.get("Hidden") == "YES"
+        is_whole = fields.get("OverSubscribe") == "EXCLUSIVE"
+        return tier * lowest_tier, fields.get("Default") != "YES", is_hidden, is_whole, tier
+
+    return sorted(names, key=rank)
+
+
+def _routes(
+    nodes: Sequence[Node], allowed: Sequence[str], partitions: Partitions, router: Router
+) -> dict[str, Route | LeftOut]:
+    """GPU nodes decide the partitions. Other nodes join the run only through one of those."""
+    found: dict[str, Route | LeftOut] = {}
+    taken: dict[str, Route] = {}
+    has_gpus = any(node.is_gpu_node for node in nodes)
+    for kind in sorted(kinds(nodes), key=lambda kind: not kind[0].is_gpu_node):
+        own = [name for name in allowed if name in kind[0].record.members("Partitions")]
+        up = [name for name in own if partitions[name].get("State", "UP") == "UP"]
+        route: Route | LeftOut
+        if has_gpus and not kind[0].is_gpu_node:
+            route = next((taken[n] for n in up if n in taken), LeftOut(Obstacle.OUT_OF_REACH, ""))
+        elif not up:
+            shut = " and ".join(f"{name}, which is {partitions[name]['State']}" for name in own)
+            where = f"only in partition {shut}" if own else "in no partition"
+            route = LeftOut(Obstacle.OUT_OF_REACH, f"is {where}")
+        elif isinstance(route := router(kind, up), Route):
+            taken.setdefault(route.partition, route)
+        found.update(dict.fromkeys((node.name for node in kind), route))
+    return found
 
 
 def nodes_in(
@@ -138,25 +239,3 @@ def _wanted(
 def _begins_soon(reservation: Mapping[str, str], site: Site) -> bool:
     latest = datetime.now() + timedelta(seconds=site.queue_wait)
     return reservation.get("StartTime", "") <= latest.isoformat()
-
-
-def _choose(
-    named: str | None, known: Partitions, with_gpus: list[str]
-) -> tuple[list[str], str | None]:
-    """The partitions to submit to, and what to say of the choice."""
-    choice = f"Choose one with --atf-partition; those with GPUs: {', '.join(with_gpus) or 'none'}."
-    default = [name for name, fields in known.items() if fields.get("Default") == "YES"]
-    names, remark = named.split(",") if named else default, None
-    lack = "the cluster has no default partition"
-    if not named and with_gpus and not {*default} & {*with_gpus}:
-        lack = f"the default partition {default[0]} has no GPUs to test" if default else lack
-        names = [name for name in with_gpus if known[name].get("State", "UP") == "UP"] or with_gpus
-        remark = f"{lack}, so the jobs went to partition {names[0]}"
-    if not names or (remark and len(names) > 1):
-        raise CouldNotCheck(f"{lack}. {choice}")
-    for name in names:
-        if name not in known:
-            raise CouldNotCheck(f"the cluster has no partition {name!r}. {choice}")
-        if (state := known[name].get("State", "UP")) != "UP":
-            raise CouldNotCheck(f"partition {name} is {state}. {choice}")
-    return names, remark

@@ -13,6 +13,10 @@ from atf.slurm.options import GRES_COUNTS, as_words
 
 Option = str | int | bool | Node | Sequence[Node] | None
 
+SITES_CHOICE = "(the site's choice)"
+"""As `partition=`, it leaves the partition and the QOS to the site's defaults and filters."""
+
+MEMORY_OPTIONS = ("mem", "mem-per-cpu", "mem-per-gpu")
 _BINDING_OPTIONS = ("gpu-bind", "tres-bind", "gpus-per-task", "ntasks-per-gpu", "tres-per-task")
 
 

@@ -46,6 +46,8 @@ class Site:
     expect: Expectations | None = field(default=None, hash=False)
     free_gpus: bool = False
     """Whether the visit to every node takes only the GPUs that are free now."""
+    takes_what_is_free: bool = False
+    """Whether a check that finds too little free is left out, as long as any GPU is free."""
     may_preempt: bool = False
     """Whether jobs may go through a partition or QOS that preempts other people's."""
 
@@ -74,6 +76,9 @@ class Site:
         chosen = {name: value for name in _SUBMIT_SETTINGS if (value := getattr(self, name))}
         return {**chosen, **self.job_options}
 
+    def batch_options(self) -> dict[str, str]:
+        return {name: value for name, value in self.options().items() if name not in self.container}
+
 
 def read_site(setting: Callable[[str], Any], workdir: Path, expect: Path | None) -> Site:
     """From the options as they were typed, each by the name of its field."""
@@ -87,8 +92,9 @@ def read_site(setting: Callable[[str], Any], workdir: Path, expect: Path | None)
 
     hostlist.expand(setting("nodes"))
     job_options = map(parse_options, setting("job_option"))
+    named: dict[str, Any] = {name: setting(name) or None for name in (*_SUBMIT_SETTINGS, "nodes")}
     return Site(
-        **{name: setting(name) or None for name in (*_SUBMIT_SETTINGS, "nodes")},
+        **named,
         workdir=workdir,
         queue_wait=number("queue_wait"),
         query_rate=number("query_rate"),

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 import tomli
@@ -73,6 +73,7 @@ class Group(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     mps_multiuser: bool = False
     health: Text | None = None
     """A command that judges the cards, run inside the job."""
+    health_seconds: Annotated[int, msgspec.Meta(ge=1)] = 60
 
 
 class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -113,12 +114,31 @@ class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return all(theirs[kind] >= count for kind, count in ours.items()) if ours else not theirs
 
 
+class ExpectedScript(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A user's job script, and what `atf try` must find. What is None is not compared."""
+
+    path: Path
+    outcome: Literal["works", "refused", "never starts", "step dies"] = "works"
+    nodes: Count | None = None
+    gpus: Count | None = None
+    shares: Count | None = None
+    cpus: Count | None = None
+    memory: Megabytes | None = None
+    gpu_types: list[Text] | None = None
+    ranks: list[Count] | None = None
+    """For each step, as are the next two."""
+    gpus_per_rank: list[list[Count]] | None = None
+    cpus_per_rank: list[list[Count]] | None = None
+    warnings: list[Text] | None = None
+
+
 class _File(msgspec.Struct, forbid_unknown_fields=True):
     version: Annotated[int, msgspec.Meta(ge=1)]
     cluster: Text | None = None
     nodes: tuple[Group, ...] = ()
     out: Reasons | None = None
     policy: tuple[Policy, ...] = ()
+    script: tuple[ExpectedScript, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -129,6 +149,7 @@ class Expectations:
     out: Mapping[str, str] = field(default_factory=dict)
     """The nodes that are known to take no jobs, each with the site's reason."""
     policies: tuple[Policy, ...] = ()
+    scripts: tuple[ExpectedScript, ...] = ()
 
     @cached_property
     def _groups_by_node(self) -> dict[str, Group]:
@@ -197,6 +218,8 @@ def _expectations(path: Path, data: dict[str, Any]) -> Expectations:
     def read_value(kind: type, value: object) -> object:
         nonlocal names
         try:
+            if kind is Path:
+                return path.parent / Path(msgspec.convert(value, Text)).expanduser()
             found = kind(_READERS[kind](value))
         except msgspec.ValidationError as error:  # which would be passed on without its place
             raise BadInput(str(error)) from None
@@ -205,22 +228,23 @@ def _expectations(path: Path, data: dict[str, Any]) -> Expectations:
         return found
 
     file = msgspec.convert(data, _File, dec_hook=read_value)
-    if not file.nodes and not file.policy:
-        raise BadInput("it has no [[nodes]] and no [[policy]]; `atf expect` writes a first file")
+    if not (file.nodes or file.policy or file.script):
+        raise BadInput("it has no [[nodes]], [[policy]] or [[script]]; `atf expect` writes a file")
     for name, count in Counter(name for group in file.nodes for name in group.names).most_common(1):
         if count > 1:
             raise BadInput(f"nodes: names: {name} is listed twice")
-    return Expectations(path, file.cluster, file.nodes, file.out or {}, file.policy)
+    return Expectations(path, file.cluster, file.nodes, file.out or {}, file.policy, file.script)
 
 
 _TOO_MANY_NAMES = f"the host lists stand for more than {MAX_NAMES:,} names, which is the limit"
-_TABLES = {"": _File, "nodes": Group, "policy": Policy}
+_TABLES = {"": _File, "nodes": Group, "policy": Policy, "script": ExpectedScript}
 _PLAIN = {
     r"Object missing required field `(.*)`": r"the key \1 is missing",
     r"Expected `int[^,]*": "expected a whole number from 0 up, without quotes",
     r"Expected `str[^,]*": "expected text in quotes",
     r"Expected `bool[^,]*": "expected true or false",
-    r"Expected `array`": "expected tables in [[double brackets]]",
+    r"Expected `array[^,]*": "expected a list, or tables in [[double brackets]]",
+    r"Invalid enum value": "there is no outcome",
     r"Expected `object`": "expected a table",
     r", got `\w+`": "",
 }

@@ -11,8 +11,10 @@ import os
 import shlex
 from pathlib import Path
 
+from atf.cluster.plan.guard import CURES
+from atf.cluster.plan.held import has_filter
 from atf.cluster.provider import Provider
-from atf.errors import CannotRun
+from atf.errors import CannotRun, CouldNotCheck
 from atf.slurm import hostlist
 from atf.slurm.options import as_words
 
@@ -38,6 +40,17 @@ _DIRECTED = """directed() {
     return 1
 }
 """
+# In a refusal's words, so that the test could not check.
+_STAYS_ON_ROUTE = """for word; do
+    case $word in
+    : | -[pqA]* | --part* | --qos* | --acco* | --res[e]*) ;;
+    *) [ -f "$word" ] && grep -qsE '^#SBATCH.*(hetjob|--reservation)' -- "$word" || continue ;;
+    esac
+    echo "{command}: error: Unable to allocate resources: with $word it may reach a partition" \\
+        "or QOS that preempts. Give --atf-reservation or --atf-may-preempt" >&2
+    exit 1
+done
+"""
 
 
 @functools.lru_cache(maxsize=8)
@@ -47,9 +60,12 @@ def write(provider: Provider, unsuitable: tuple[str, ...]) -> Path:
     (folder / ".atf-shims").touch()
     options = {**provider.job_options(), "job-name": f"{provider.workspace.name}-{folder.name}"}
     if unsuitable:
-        options["exclude"] = hostlist.compress([*provider.inventory.excluded, *unsuitable])
+        options["exclude"] = hostlist.compress(
+            [*hostlist.expand(options.get("exclude", "")), *unsuitable]
+        )
+    guard = _guard(provider)
     for command, preamble in (("sbatch", _DIRECTED), ("srun", _STEPS_PASS), ("salloc", "")):
-        lines = [_FIND_REAL.format(command=command) + preamble]
+        lines = [_FIND_REAL.format(command=command) + preamble + guard.format(command=command)]
         for name, word in zip(options, as_words(options), strict=True):
             yields = command == "sbatch" and name in _SHORT
             unless = f"directed '{_SHORT[name]}|--{name}' \"$@\" || " if yields else ""
@@ -58,6 +74,17 @@ def write(provider: Provider, unsuitable: tuple[str, ...]) -> Path:
         (folder / command).chmod(0o700)
     _require_found(provider, folder)
     return folder
+
+
+def _guard(provider: Provider) -> str:
+    """These commands cannot be held and looked at, so nothing may take them off the route."""
+    if not provider.guard or provider.site.reservation:
+        return ""
+    if has_filter(provider.inventory.config):
+        raise CouldNotCheck(
+            "a submit filter could move this test's own commands to where they preempt.", cure=CURES
+        )
+    return _STAYS_ON_ROUTE
 
 
 def _require_found(provider: Provider, folder: Path) -> None:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
-from atf.cluster import sweep
+from atf.cluster import fit, sweep
 from atf.cluster.provider import Provider
 from atf.jobs.job_or_step import JobOrStep
 from atf.jobs.state import HAS_DEVICES, Phase
@@ -61,6 +62,19 @@ def visitors(
     records = provider.look_at(nodes, anew=True).values()
     busy = taken(provider, ours, (each for each in records if each.number("CPUAlloc")))
     return ["(hidden by PrivateData)"] * bool(busy)
+
+
+def leave_a_gpu_free(provider: Provider) -> bool:
+    """Whether any node of the run has a GPU and a CPU that nobody uses."""
+    nodes = [node for node in provider.inventory.nodes.values() if node.gpus]
+    records = provider.look_at(node.name for node in nodes)
+    rooms = (
+        fit.Room.free(replace(node, record=record))
+        for node in nodes
+        if (record := records.get(node.name)) and not record.trouble
+        if provider.site.reservation or not record.is_reserved
+    )
+    return any(room.has("gpu").number and room.cpus.number > 0 for room in rooms)
 
 
 def fill_the_users_limit(provider: Provider, ours: Sequence[JobOrStep]) -> bool:

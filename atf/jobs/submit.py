@@ -7,9 +7,10 @@ import shlex
 import threading
 from collections.abc import Callable, Sequence
 
-from atf.cluster.polling import ticks
-from atf.cluster.request import Request
-from atf.errors import BadInput, CouldNotCheck
+from atf.cluster.polling import Backoff, ticks
+from atf.cluster.provider import Provider
+from atf.cluster.request import MEMORY_OPTIONS, SITES_CHOICE, Request
+from atf.errors import BadInput, CouldNotCheck, NotApplicable
 from atf.jobs.gate import Gate
 from atf.jobs.group import JobGroup
 from atf.jobs.job import Job
@@ -17,11 +18,16 @@ from atf.jobs.job_or_step import SHOW_AND_HOLD
 from atf.jobs.state import Phase
 from atf.slurm import queries
 from atf.slurm.answers import Answer, AnswerKind, read
-from atf.slurm.commands import CommandTimeout
+from atf.slurm.commands import COMMAND_TIMEOUT, CommandTimeout
+from atf.slurm.records import job_id_in
 
 _OURS = ("job-name", "comment", "chdir", "output", "wrap", "array")
-_MEMORY_OPTIONS = ("mem", "mem-per-cpu", "mem-per-gpu")
-MEGABYTES_PER_CPU = 256
+# Steps must not inherit these from the options that only the site's form has added to their job.
+_INHERITED = {
+    "gpus": ("SLURM_GPUS",),
+    "gpus-per-node": ("SLURM_GPUS_PER_NODE",),
+    "cpus-per-task": ("SLURM_CPUS_PER_TASK", "SLURM_TRES_PER_TASK"),
+}
 # How long a busy controller may take over a request, after it has answered a later one.
 _LATE_SECONDS = 2
 _BOOKS = threading.Lock()  # several threads may submit batch jobs at once
@@ -30,7 +36,7 @@ _BOOKS = threading.Lock()  # several threads may submit batch jobs at once
 def batch(group: JobGroup, request: Request, inside: Job | None, *, as_typed: bool) -> Job:
     with _BOOKS:
         job = _new_job(group, "sbatch", request, as_typed=as_typed)
-    script = f"exec {shlex.join(job.gate.argv)}"
+    script = f"exec {shlex.join(_body(job, request))}"
     job.identify(_sbatch(group, [job], lambda: _arguments(group, job), script, inside=inside))
     return job
 
@@ -42,8 +48,10 @@ def interactive(group: JobGroup, command: str, request: Request, *, as_typed: bo
     job.noted = group.history.note(repeat, background=True)
 
     def launch() -> None:
-        argv = [command, *_arguments(group, job), *gate.argv]
+        argv = [command, *_arguments(group, job), *_body(job, request)]
         job.launcher = group.slurm.spawn(argv, log=gate.log, cwd=gate.folder)
+        if group.provider.guard and (job_id := _wait_until_queued(job)):
+            _admit(group, [job], job_id)
 
     def relaunch() -> None:
         # An allocation that was made all the same has nobody to launch its tasks.
@@ -60,7 +68,7 @@ def array(group: JobGroup, count: int, request: Request) -> list[Job]:
     if count < 1:
         raise BadInput(f"an array has 1 job or more, not {count}")
     jobs = [_new_job(group, "sbatch", request) for _ in range(count)]
-    cases = (f"{index}) exec {shlex.join(job.gate.argv)} ;;" for index, job in enumerate(jobs))
+    cases = (f"{at}) exec {shlex.join(_body(job, request))} ;;" for at, job in enumerate(jobs))
     script = "\n".join(["case $SLURM_ARRAY_TASK_ID in", *cases, "esac"])
     indices = [f"--array=0-{count - 1}"]
     whole = _sbatch(group, jobs, lambda: indices + _arguments(group, jobs[0]), script, indices)
@@ -93,44 +101,82 @@ def _new_job(
 ) -> Job:
     if taken := [name for name in _OURS if request.has(name)]:
         raise BadInput(f"atf sets --{taken[0]} itself")
-    gate = gate or group.new_gate(is_script=command != "srun")
-    request = request if as_typed else request.with_defaults(_memory(group, request))
-    group.jobs.append(Job(group, command, request, gate, as_typed=as_typed))
-    return group.jobs[-1]
+    gate, provider = gate or group.new_gate(is_script=command != "srun"), group.provider
+    sent = _with_site_options(provider, command, request)
+    sent = sent if as_typed else provider.completed(sent)
+    if provider.guard and request.has("immediate"):
+        raise NotApplicable("where jobs can preempt, each is held at first, so none is --immediate")
+    job = Job(group, command, sent, gate, as_typed=as_typed)
+    if not sent.has("partition", "qos"):
+        job.outside_route = provider.route_to(provider.nodes_of(sent)).rules_out(sent)
+    group.jobs.append(job)
+    return job
 
 
-def _memory(group: JobGroup, request: Request) -> dict[str, str]:
-    """A small amount, since many sites give a job that names none the whole node's."""
-    known, named = group.provider.inventory.nodes, request.options.get("nodelist", "").split(",")
-    nodes = [known[name] for name in named if name in known] or known.values()
-    amounts = [node.memory // node.cpus for node in nodes if node.tracks_memory]
-    if not amounts or request.with_defaults(group.provider.site.job_options).has(*_MEMORY_OPTIONS):
-        return {}
-    return {"mem-per-cpu": str(max(1, min(MEGABYTES_PER_CPU, *amounts)))}
+def _with_site_options(provider: Provider, command: str, request: Request) -> Request:
+    site = provider.site
+    left_out = {
+        *(MEMORY_OPTIONS if request.has(*MEMORY_OPTIONS) else ())
+    }  # they exclude each other
+    left_out.update(() if command == "srun" else site.container)
+    return request.with_defaults({k: v for k, v in site.job_options.items() if k not in left_out})
+
+
+def _body(job: Job, asked: Request) -> list[str]:
+    added = job.request.options.keys() - asked.options.keys() if job.gate.is_script else set()
+    unset = [
+        word for option in added for name in _INHERITED.get(option, ()) for word in ("-u", name)
+    ]
+    return ["env", *unset, *job.gate.argv] if unset else job.gate.argv
 
 
 def _public(group: JobGroup, job: Job) -> list[str]:
     """The options that someone needs to submit the job again."""
-    return _with(group, job, group.provider.placement())
+    return _with(group, job, group.provider.placement(job.request))
 
 
 def _arguments(group: JobGroup, job: Job) -> list[str]:
     gate, provider = job.gate, group.provider
-    options = {**provider.job_options(), "job-name": gate.name, "chdir": str(gate.folder)}
-    if job.as_typed and "time" not in provider.site.job_options:
+    options = {
+        **provider.job_options(job.request),
+        "job-name": gate.name,
+        "chdir": str(gate.folder),
+    }
+    if job.as_typed:
         del options["time"]
-    if job.request.has(*_MEMORY_OPTIONS):  # they exclude each other
-        options = {name: value for name, value in options.items() if name not in _MEMORY_OPTIONS}
     if job.command == "sbatch":
         options["output"] = gate.log.name
         if not (job.as_typed or job.request.has("requeue")):
             options["no-requeue"] = ""
-    return _with(group, job, options)
+    held = [f"--begin={provider.guard.later}"] if provider.guard else []  # the last one counts
+    return [*_with(group, job, options), *held]
 
 
 def _with(group: JobGroup, job: Job, options: dict[str, str]) -> list[str]:
-    left_out = () if job.command == "srun" else group.provider.site.container
-    return job.request.with_defaults({k: v for k, v in options.items() if k not in left_out}).argv
+    request, has_already = job.request, group.provider.site.job_options
+    if request.options.get("partition") == SITES_CHOICE:
+        request = request.without("partition")
+    return request.with_defaults({k: v for k, v in options.items() if k not in has_already}).argv
+
+
+def _admit(group: JobGroup, jobs: Sequence[Job], job_id: str) -> None:
+    """Lets a job go that was submitted held for the guard's sake. Raises if it could do harm."""
+    guard, when = group.provider.guard, jobs[0].request.options.get("begin", "now")
+    if guard and when != guard.later:  # whoever asks for that admits several jobs together
+        for harm in guard.admit([job_id], when).values():
+            group.cancel(jobs)
+            raise harm
+
+
+def _wait_until_queued(job: Job) -> str | None:
+    """The id of a job of srun or salloc; None if the command has ended without one."""
+    look = Backoff(first=1, longest=2)
+    for _ in ticks(COMMAND_TIMEOUT):
+        if said := re.search(r"job ([0-9]+) queued and waiting", job.gate.read("log")):
+            job.identify(said[1])
+        if job.known_id or job.has_settled or (look.is_due() and job.find_record()):
+            return job.known_id
+    raise CouldNotCheck(f"the controller does not know {job}")
 
 
 def _sbatch(
@@ -156,6 +202,7 @@ def _sbatch(
         for job in jobs:
             job.leave(Phase.ENDED)
         first.turned_away(answer)
+    _admit(group, jobs, str(job_id))
     return str(job_id)
 
 
@@ -175,10 +222,7 @@ def _submit(
         return None, Answer(AnswerKind.NOT_ANSWERED, "", str(error))
     if not result.ok:
         return None, read(result.stderr)
-    # A site's submit filter may print lines of its own. After the id may come `;cluster`.
-    if not (ids := re.findall(r"^([0-9]+)(?:;.*)?$", result.stdout, re.MULTILINE)):
-        raise CouldNotCheck(f"sbatch printed no job id: {result.stdout!r}")
-    return ids[-1], result.answer
+    return job_id_in(result.stdout), result.answer
 
 
 def _find_unanswered(group: JobGroup, gate: Gate) -> str | None:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import time
 from collections.abc import Generator
+from dataclasses import replace
 from functools import cached_property
 
 import pytest
@@ -37,6 +39,9 @@ class Clusters:
             raise BadInput(f"--atf-cluster is one of {', '.join(_CHOICES)}, not {self._choice!r}")
         workdir = path(config, "workdir") or config.invocation_params.dir
         self.site = read_site(lambda name: setting(config, name), workdir, path(config, "expect"))
+        is_smoke = re.match(r"[\s(]*smoke\b", config.getoption("markexpr") or "")
+        if is_smoke and not setting(config, "every_node"):
+            self.site = replace(self.site, takes_what_is_free=True)
         self.acceptance = Acceptance(setting(config, "accept_defect"))
         self.sandboxes = Pool(self.site)
         self.twin: Shape | None = None
@@ -82,9 +87,7 @@ class Clusters:
         """Fetches Slurm now if a sandbox will need it, where its progress can be seen."""
         if self._config.option.help or self._config.option.collectonly or self.is_attached:
             return
-        site = self.site
-        names_a_site = site.options() or site.nodes or site.expect or site.free_gpus
-        if names_a_site and self._choice == "auto" and self.builds_shapes:
+        if _names_a_site(self.site) and self._choice == "auto" and self.builds_shapes:
             # A sandbox's pass would be taken for that cluster's.
             raise pytest.UsageError(
                 "the --atf-* options speak of a cluster in service, but Slurm is not configured "
@@ -116,20 +119,28 @@ class Clusters:
             self._attached = self._cleanup.enter_context(provider)
         except AtfError as error:
             # Whoever has named anything of the cluster wants that cluster.
-            any_will_do = self._choice == "auto" and self.site == Site(workdir=self.site.workdir)
+            any_will_do = self._choice == "auto" and not _names_a_site(self.site)
             hint = " (--atf-cluster=sandbox tests a private Slurm instead)" * any_will_do
-            raise CannotRun(f"{error}{hint}") from None
+            raise CannotRun(f"{error}{hint}", cure=error.cure) from None
         return provider
 
     def _show_progress(self, text: str) -> None:
         if time.monotonic() - self._last_progress >= _PROGRESS_SECONDS:
             self._last_progress = time.monotonic()
             with self._uncaptured():
-                os.write(2, f"\natf: {text}\n".encode())
+                os.write(2, f"\natf: {printable(text)}\n".encode())
 
     def _uncaptured(self) -> contextlib.AbstractContextManager[None]:
         capture = self._config.pluginmanager.get_plugin("capturemanager")
         return capture.global_and_fixture_disabled() if capture else contextlib.nullcontext()
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _names_a_site(site: Site) -> bool:
+    return bool(site.options() or site.nodes or site.expect or site.free_gpus or site.may_preempt)
 
 
 _CLUSTERS = pytest.StashKey[Clusters]()
@@ -146,6 +157,8 @@ def clusters_of(config: pytest.Config) -> Clusters:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    if setting(config, "dry_run"):
+        run_of(config).load("atf.plugin.dry_run")
     clusters, terminal = clusters_of(config), config.pluginmanager.get_plugin("terminalreporter")
     if run_of(config).workers and terminal and terminal.showheader:  # woken after the header
         terminal.write_line(clusters.describe())

@@ -14,6 +14,7 @@ _TEST_SECONDS = 180
 # These options alone decide whether the tests with their marker run, whatever else is selected.
 # Otherwise `-m smoke --atf-every-node` would pass without having visited a node.
 _MODULES = {"atf_every_node": "test_every_node.py", "atf_expect": "test_expected.py"}
+_SAMPLES = "test_each_kind.py"
 
 
 def is_check(item: pytest.Item) -> bool:
@@ -49,7 +50,8 @@ def pytest_collection_modifyitems(
             item.add_marker("atf")
             _limit_time(item)
         may_delay = is_in_suite(item.path) and not markers & {"atf_reads_only", "atf_every_node"}
-        if spares_users and may_delay:
+        is_covered = item.path == suite_folder() / _SAMPLES and "atf_every_node" in asked_for
+        if (spares_users and may_delay) or is_covered:
             dropped.append(item)
         elif own := markers & _MODULES.keys():
             (forced if own.issubset(asked_for) else dropped).append(item)

@@ -41,7 +41,7 @@ _MARKERS = (
     "atf_needs(...): what a test needs of the cluster; write it as atf.needs(...)",
     "atf_every_node: runs exactly if --atf-every-node is given",
     "atf_expect: runs exactly if --atf-expect is given",
-    "atf_reads_only: submits no job, so it also runs with --atf-free-gpus",
+    "atf_reads_only: starts no job, so it also runs with --atf-free-gpus",
     "atf_real_gpus: needs real GPUs, not a sandbox's stand-ins",
     "slow: takes long; tests that were written for Slurm's own library use it",
     "smoke: the quick acceptance of any GPU site",
@@ -65,6 +65,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
             ini_type: Any = "linelist" if many else "string"
             parser.addini(f"atf_{name}", text, ini_type)
     group.addoption("--atf-command", action="store_true", help=argparse.SUPPRESS)  # `atf test`
+    group.addoption("--atf-accepted", help=argparse.SUPPRESS)  # `atf nightly`
+
+
+def pytest_cmdline_main(config: pytest.Config) -> None:
+    if setting(config, "dry_run"):  # one process makes the plan
+        vars(config.option).update(numprocesses=0, dist="no", tx=[])
 
 
 def pytest_configure(config: pytest.Config) -> None:

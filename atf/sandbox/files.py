@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import os
-import pwd
 import re
 import socket
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from atf.cluster.shape import SLURMDBD, NodeShape, Shape
-from atf.errors import BadInput, CouldNotCheck
+from atf.errors import BadInput
 from atf.sandbox.network import Network
 from atf.sandbox.programs import Programs
 from atf.slurm import hostlist, releases
+from atf.slurm.commands import user_name as user_name
 from atf.slurm.gres import parse_gres
 from atf.slurm.version import Version
 
@@ -109,13 +109,6 @@ def write_slurmdbd_conf(folder: Path, network: Network, plugin_dir: Path | None)
     (folder / "slurmdbd.conf").touch(0o600)
     lines = (f"{key}={value}\n" for key, value in settings.items() if value)
     (folder / "slurmdbd.conf").write_text("".join(lines))
-
-
-def user_name() -> str:
-    try:
-        return pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:
-        raise CouldNotCheck(f"Slurm needs a user name, and user {os.getuid()} has none") from None
 
 
 def write_cgroup_conf(folder: Path, version: Version) -> None:

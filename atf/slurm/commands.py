@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import pwd
 import re
 import shlex
 import signal
@@ -193,6 +194,13 @@ class _Pace:
         time.sleep(max(0.0, max(self._due, in_window) - time.monotonic()))
         self._latest.append(time.monotonic())
         self._due = (self._due or time.monotonic()) + self._spacing
+
+
+def user_name() -> str:
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        raise CouldNotCheck(f"Slurm needs a user name, and user {os.getuid()} has none") from None
 
 
 def stop(process: subprocess.Popen[str]) -> None:

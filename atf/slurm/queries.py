@@ -52,14 +52,49 @@ class QueueRow:
         return self.state in FINAL_STATES
 
 
+@dataclass(frozen=True)
+class WaitingRow:
+    """Where a pending job may run. Nodes are host lists, and what is not set is empty."""
+
+    id: str
+    name: str
+    reason: str
+    partition: str
+    qos: str
+    reservation: str
+    node_count: str
+    required: str
+    excluded: str
+    planned: str
+    features: str
+    gres: str
+
+    @property
+    def whole_id(self) -> str:
+        """That of its array or heterogeneous job, if it is part of one."""
+        return re.split(r"[_+]", self.id)[0]
+
+    @property
+    def is_pinned(self) -> bool:
+        return str(len(hostlist.expand(self.required))) == self.node_count
+
+
 def queue(slurm: Slurm, *filters: str) -> list[QueueRow]:
     """The jobs that `squeue` lists with these options, those of hidden partitions too."""
-    columns = ["%i", "%T", "%j", "%k", "%Z", "%V", "%e", "%r", "%a"]
-    layout = _SEPARATOR.join(["", *columns, ""])
-    argv = ["squeue", "--all", "--noheader", "--array", f"--format={layout}", *filters]
+    return [QueueRow(*row) for row in _listed(slurm, "iTjkZVera", "--array", *filters)]
+
+
+def waiting(slurm: Slurm, *filters: str) -> list[WaitingRow]:
+    rows = _listed(slurm, "ijrPqvDnxYfb", "--states=pending", *filters)
+    return [WaitingRow(*("" if at in ("(null)", "N/A") else at for at in row)) for row in rows]
+
+
+def _listed(slurm: Slurm, columns: str, *options: str) -> list[list[str]]:
+    layout = _SEPARATOR.join(["", *(f"%{letter}" for letter in columns), ""])
+    argv = ["squeue", "--all", "--noheader", f"--format={layout}", *options]
     pieces = slurm.query(*argv, absent=_NO_SUCH_JOB).split(_SEPARATOR)
     starts = range(1, len(pieces) - len(columns), len(columns) + 1)
-    return [QueueRow(*pieces[start : start + len(columns)]) for start in starts]
+    return [pieces[start : start + len(columns)] for start in starts]
 
 
 def jobs(slurm: Slurm, job_id: str | None = None, *, own: bool = False) -> list[JobRecord]:

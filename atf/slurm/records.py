@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from atf.errors import CouldNotCheck
 from atf.slurm import hostlist
 from atf.slurm.gres import Allocation, Gres, parse_gres
 
@@ -71,6 +72,13 @@ def parse_config(text: str) -> dict[str, str]:
     """`scontrol show config`, with keys in lower case. Unset parameters are left out."""
     pairs = re.findall(r"^(\w[\w\[\]]*) *= (.*)$", text, flags=re.MULTILINE)
     return {key.lower(): value.strip() for key, value in pairs if value.strip() != "(null)"}
+
+
+def job_id_in(output: str) -> str:
+    """From `sbatch --parsable`. A filter may print lines too, and `;cluster` may follow the id."""
+    if not (ids := re.findall(r"^([0-9]+)(?:;.*)?$", output, re.MULTILINE)):
+        raise CouldNotCheck(f"sbatch printed no job id: {output!r}")
+    return str(ids[-1])
 
 
 def true_reason(reason: str, account: str | None) -> str:
@@ -193,6 +201,11 @@ class NodeRecord:
     @property
     def is_idle(self) -> bool:
         return self.states <= {"IDLE", "CLOUD", "DYNAMIC_NORM", *_RESERVED} and not self.gres_in_use
+
+    @property
+    def is_asleep(self) -> bool:
+        """Whether a job would make Slurm power it up."""
+        return bool(self.states & {"POWERED_DOWN", "POWERING_DOWN", "POWER_DOWN"})
 
     @property
     def is_reserved(self) -> bool:

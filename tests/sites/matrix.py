@@ -254,13 +254,6 @@ FAULTY = [
         status=1,
     ),
     site(
-        "several partitions with GPUs",
-        "Choose one with --atf-partition; those with GPUs: a, b",
-        nodes=MIXED,
-        partitions=["cpu Nodes=n1 Default=YES", "a Nodes=n2", "b Nodes=n3"],
-        status=1,
-    ),
-    site(
         "idle nodes under a reservation",
         "--atf-reservation=fix",
         before=("scontrol create reservation=fix nodes=ALL users=root start=now duration=9",),

@@ -25,6 +25,9 @@ def test_documented_example_passes(tmp_path):
     )
 
     with Sandbox(shape) as sandbox:
-        status, output = harness.run([*PYTEST, *ATTACH], tmp_path, sandbox.environment)
+        barred = harness.run([*PYTEST, *ATTACH], tmp_path, sandbox.environment)
+        argv = [*PYTEST, *ATTACH, "--atf-may-preempt"]
+        status, output = harness.run(argv, tmp_path, sandbox.environment)
 
+    assert (barred[0], "urgent preempts jobs of main" in barred[1]) == (1, True), barred[1]
     assert (status, "1 passed" in output) == (0, True), output
