@@ -1,5 +1,7 @@
 """`atf test`, in whatever folder it is run."""
 
+import re
+
 import pytest
 
 from atf import Sandbox
@@ -15,7 +17,13 @@ def test_help_is_ours_and_fits_a_screen(tmp_path):
     lines = output.splitlines()
 
     assert (status, "--atf-every-node" in output, "--junit" in output) == (0, True, False)
-    assert (len(lines) <= 30, max(map(len, lines)) < 80) == (True, True)
+    assert (len(lines) <= 34, max(map(len, lines)) < 80) == (True, True)
+
+
+def test_everyday_commands_come_first(tmp_path):
+    commands = re.findall(r"^  ([a-z]+)  ", harness.run([*ATF, "--help"], tmp_path)[1], re.M)
+
+    assert (commands[:3], commands[-1]) == (["test", "nightly", "why"], "upgrade")
 
 
 def test_project_in_the_current_folder_is_not_picked_up(tmp_path):
@@ -62,12 +70,13 @@ def test_own_tests_keep_their_files_and_a_fault_is_told_in_words(tmp_path):
 
     assert status == 1
     assert output[output.index("Wrong: ") :].splitlines()[:4] == [
-        "Wrong: test_same and 1 more",
+        "Wrong: this did not hold: not job.has_run",
+        "  Check:    test_same and 1 more",
         "  Promised: A job waits.",
-        "  Happened: this did not hold: not job.has_run",
         "  Where:    n2 GPU 0; nothing shows that the node is at fault",
     ]
-    assert "AssertionError" not in output
+    assert not re.search(r"AssertionError|FF|!!|\d failed", output)
+    assert output.splitlines()[-1] == "atf: FAILED: 2 wrong"
     for end in ("test_a.py::test_same", "test_b.py::test_same", LISTING[-1]):
         assert any(line.endswith(end) for line in listing.splitlines()), listing
 
@@ -83,7 +92,7 @@ def test_it(number):
     if number % 3:
         raise NotApplicable(f"reason {number}")
 
-@pytest.mark.parametrize("defect", [d for d in defects.DEFECTS.values() if not d.harm])
+@pytest.mark.parametrize("defect", [d for d in defects.every() if not d.harm])
 def test_defect(cluster, defect):
     raise defects.KnownDefect(defect)
 """

@@ -29,11 +29,12 @@ _INI_FILES = {
     "tox.ini": ("pytest",),
     "setup.cfg": ("tool:pytest",),
 }
-_TAKES_A_VALUE = {
+TAKES_A_VALUE = {
     *("--ignore", "--deselect", "--rootdir", "--confcutdir", "--basetemp", "-c", "-k", "-m"),
+    *("-n", "-o", "-p"),
     *(flag(name) for name, (takes, _) in OPTIONS.items() if takes),
 }
-_BRIEF = ("-q", "--tb=no", "-rN", "--disable-warnings")
+_BRIEF = ("-q", "--tb=no", "-rN", "--disable-warnings", "-oconsole_output_style=classic")
 # `python -m` would let any file of the current folder stand in for a module.
 _PYTEST = "import sys; sys.path[0] = sys.argv.pop(1); import pytest; sys.exit(pytest.main())"
 
@@ -63,10 +64,14 @@ def command(context: click.Context, arguments: tuple[str, ...]) -> None:
     if "-h" in arguments:  # click would find it inside any word, such as -kshard
         click.echo(context.get_help())
         return
+    os.execv(sys.executable, pytest_command(arguments))
+
+
+def pytest_command(arguments: Sequence[str]) -> list[str]:
     suite, here = suite_folder(), Path.cwd()
     resolved, tests = [], []
     for before, argument in zip(("", *arguments), arguments, strict=False):
-        test = None if before in _TAKES_A_VALUE else _as_test(argument, suite)
+        test = None if before in TAKES_A_VALUE else _as_test(argument, suite)
         resolved.append(test or argument)
         tests += [Path(test.partition("::")[0]).resolve()] if test else []
     own = [path for path in tests if not is_in_suite(path)]
@@ -84,7 +89,17 @@ def command(context: click.Context, arguments: tuple[str, ...]) -> None:
         argv += ["-c", os.devnull, f"--confcutdir={next(folders, suite)}"]
         argv += [] if any(each.startswith("-c") for each in arguments) else _own_settings()
     os.environ.pop("PYTHONOPTIMIZE", None)
-    os.execv(sys.executable, [*argv, *resolved, *([] if tests else [str(suite)])])
+    return [*argv, *resolved, *([] if tests else [str(suite)])]
+
+
+def value_of(name: str, arguments: Sequence[str]) -> str | None:
+    """What an option is set to, here or in the folder's pytest file."""
+    words, found = [*_own_settings(), *arguments], None
+    for word, after in zip(words, [*words[1:], ""], strict=True):
+        key, _, value = word.partition("=")
+        if key in (flag(name), f"atf_{name}"):
+            found = after if word in TAKES_A_VALUE else value
+    return found
 
 
 def _wants_detail(arguments: Sequence[str]) -> bool:
@@ -120,7 +135,7 @@ def _own_settings() -> list[str]:
             word
             for before, word in pairs
             if word.startswith("--atf-")
-            or (before.startswith("--atf-") and before in _TAKES_A_VALUE)
+            or (before.startswith("--atf-") and before in TAKES_A_VALUE)
         ]
         for key, value in settings.items():
             if key.startswith("atf_"):

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from atf.errors import AtfError, BadInput, NotApplicable
-from atf.plugin.clusters import clusters_of
+from atf.cluster.provider import Provider
+from atf.errors import AtfError, BadInput, CannotRun, CouldNotCheck, NotApplicable, Wrong
+from atf.plugin.clusters import Clusters, clusters_of
 from atf.plugin.collect import is_check
 from atf.plugin.options import path, setting
 
@@ -81,11 +82,26 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     from atf.sandbox.twin import require_accepted
 
     try:
-        require_accepted(clusters_of(config).given_cluster().slurm)
+        require_accepted(_started(clusters_of(config)).slurm)
     except AtfError as error:
         item.session.shouldfail = "atf: the twin does not come up on this Slurm"
         raise error.with_traceback(None) from None
     config.stash[_ACCEPTED] = True
+
+
+def _started(clusters: Clusters) -> Provider:
+    """If a plain sandbox starts here and the twin does not, the site's files are why."""
+    from atf.sandbox.provider import Sandbox
+
+    try:
+        return clusters.given_cluster()
+    except CannotRun as error:
+        with contextlib.suppress(CouldNotCheck), Sandbox():
+            raise Wrong(
+                f"this Slurm does not start with the site's configuration: {error}",
+                cure="Mend what the daemon's words name. `atf doctor --conf` reads the same files.",
+            ) from None
+        raise
 
 
 @pytest.hookimpl(tryfirst=True)

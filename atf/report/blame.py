@@ -1,16 +1,14 @@
-"""What one check shows about each GPU. A GPU is wrong only on evidence about it."""
+"""What a wrong check shows about each GPU. A GPU is wrong only on evidence about it."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from atf.report.grid import gpus_of, seen_by
-from atf.report.model import Blame, Check, Mark, Outcome
-from atf.rules.history import History
+from atf.report.grid import Marks, marks_found, seen_by
+from atf.report.model import Blame, Check, Mark
+from atf.rules.history import History, Hold
 from atf.rules.observations import Place
 from atf.rules.violation import Violation
-
-Marks = dict[Place, Mark]
 
 
 def marks_of(
@@ -18,18 +16,20 @@ def marks_of(
 ) -> tuple[Marks, Blame]:
     """`every_node` if the check did the same on each node, so that they can be compared."""
     is_right, holds = dict(history.observed.is_right), history.holds
-    if check.outcome is Outcome.RIGHT and not is_right:
-        is_right = {(hold.node.name, gpu): True for hold in holds for gpu in seen_by(hold.views)}
-    marks = dict.fromkeys(history.observed.passed_over, Mark.BUSY)
-    marks.update({place: Mark.RIGHT for place, right in is_right.items() if right})
-    if check.outcome is not Outcome.WRONG or check.defect:
-        return marks, Blame.SLURM if check.defect else Blame.UNKNOWN
+    marks = marks_found(check, history)
+    if check.defect:
+        return marks, Blame.SLURM
 
     # The test knows better than a rule which of a node's GPUs it is.
     named = {node for (node, _), right in is_right.items() if not right}
     suspects = {place for each in violations for place in _places(each) if place[0] not in named}
     if every_node:
         is_right.update(dict.fromkeys(suspects, False))
+        # A complaint about a node as a whole leaves none of the GPUs used there right.
+        whole = history.observed.blamed - {node for (node, _), ok in is_right.items() if not ok}
+        used = {(h.node.name, gpu) for h in holds if h.node.name in whole for gpu in gpus_of(h)}
+        refused = whole - {node for node, _ in used}
+        suspects |= used | {place for place in marks if place[0] in refused}
     elif not (is_right or suspects):
         suspects = {(hold.node.name, gpu) for hold in holds for gpu in gpus_of(hold)}
     kinds = {
@@ -53,6 +53,12 @@ def settle(checks: Sequence[Check], wrong_gpus: Mapping[str, Sequence[int]]) -> 
         }
         if shown and evidence.blame is Blame.UNKNOWN:
             evidence.wrong_gpus, evidence.blame = shown, Blame.NODE
+
+
+def gpus_of(hold: Hold) -> set[int]:
+    """Those that it held. For a step whose variables cannot tell, those of its job."""
+    held = set(hold.allocation.devices)
+    return held if hold.job is None else (seen_by(hold.views) & held) or held
 
 
 def _common_to_like_nodes(

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import pprint
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import pytest
 
 from atf.report.text import one_line
-from atf.suite import is_in_suite
 
 _HEADLINE = "seen == expected"
 _MOST_DIFFERENCES = 8
@@ -22,7 +21,6 @@ class Comparison:
     differences: list[str]
 
 
-_RUNNING = pytest.StashKey[pytest.Item | None]()
 _LAST = pytest.StashKey[Comparison]()
 
 
@@ -32,21 +30,7 @@ def comparison_of(item: pytest.Item, error: BaseException | None) -> Comparison 
     return item.stash.get(_LAST, None) if is_ours else None
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
-    item.config.stash[_RUNNING] = item
-    try:
-        return (yield)
-    finally:
-        item.config.stash[_RUNNING] = None
-
-
-def pytest_assertrepr_compare(
-    config: pytest.Config, op: str, left: object, right: object
-) -> list[str] | None:
-    item = config.stash.get(_RUNNING, None)
-    if op != "==" or item is None or not is_in_suite(item.path) or left == right:
-        return None
+def explain(item: pytest.Item, left: object, right: object) -> list[str]:
     expected, seen = (_show(side) for side in (right, left))
     differences = list(_differences(left, right, ""))[:_MOST_DIFFERENCES]
     item.stash[_LAST] = Comparison(expected, seen, differences)

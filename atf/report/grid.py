@@ -1,53 +1,61 @@
-"""Describes the cluster that a test ran on, and what its jobs held of each GPU."""
+"""Describes the cluster that a test ran on, and what the test found of each GPU."""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable
 
 from atf.cluster.node import Node
 from atf.cluster.provider import Provider
 from atf.errors import Wrong
 from atf.report import model
-from atf.rules.held import shares, whole_gpus
-from atf.rules.history import Hold
+from atf.report.model import Check, Mark, Outcome
+from atf.rules.history import History
+from atf.rules.observations import Place
 from atf.rules.view import View
-from atf.sandbox.provider import Sandbox
 from atf.slurm.records import NodeRecord
 
-# Only these are recorded: the rest of a site's configuration is its own affair.
+Marks = dict[Place, Mark]
+
+# Only these are recorded, and the limits: the rest of a site's configuration is its own affair.
 _SETTINGS = (
     "SelectType", "SelectTypeParameters", "GresTypes", "SchedulerType", "TaskPlugin",
     "ProctrackType", "ConstrainDevices",
 )  # fmt: skip
+# The controller drains a node for these reasons when it registers with less than it should have.
+_REJECTION = re.compile(r"gres/\S+ .*(count|config|socket|file)|Low (RealMemory|socket|CPUs|Tmp)")
 
 
 def shape_id(provider: Provider) -> str:
     """The same for sandboxes that are built alike, in whichever process."""
-    if isinstance(provider, Sandbox):
-        return hashlib.sha256(ascii(provider.shape).encode()).hexdigest()[:12]
-    return "site"
+    shape = getattr(provider, "shape", None)
+    return hashlib.sha256(ascii(shape).encode()).hexdigest()[:12] if shape else "site"
 
 
-def describe(provider: Provider, newer: Mapping[str, NodeRecord]) -> model.Shape:
-    """`newer` has records that are more recent than the run's first look."""
+def describe(provider: Provider) -> model.Shape:
+    """As it was when the run first looked."""
     inventory = provider.inventory
     config, out = inventory.config, provider.site.expect.out if provider.site.expect else {}
     settings = {name: config[name.lower()] for name in _SETTINGS if name.lower() in config}
+    nodes = [_describe_node(node, out.get(name)) for name, node in inventory.gpu_nodes.items()]
+    for node in nodes:
+        if left_out := inventory.left_out.get(node.name):
+            for gpu in node.gpus:
+                gpu.mark, gpu.why = Mark(left_out.obstacle.value), left_out.why
     return model.Shape(
         shape_id(provider),
         config.get("clustername", ""),
         str(inventory.version),
         {"Partitions": ",".join(inventory.partitions), **settings},
-        [
-            _describe_node(node, newer.get(name, node.record), out.get(name))
-            for name, node in inventory.gpu_nodes.items()
-        ],
+        nodes,
     )
 
 
-def _describe_node(node: Node, record: NodeRecord, acknowledged: str | None) -> model.Node:
+def _describe_node(node: Node, acknowledged: str | None) -> model.Node:
+    partitions = sorted(node.record.members("Partitions"))
+    state, is_rejected = outage(node.record) or (None if partitions else "in no partition", False)
     return model.Node(
         node.name,
         node.record.fields.get("Gres", "").replace("(null)", ""),
@@ -55,30 +63,31 @@ def _describe_node(node: Node, record: NodeRecord, acknowledged: str | None) -> 
         node.sockets,
         node.memory,
         [model.Gpu(gpu.index, gpu.type, node.shares[gpu.index]) for gpu in node.gpus],
-        record.trouble and record.trouble.removeprefix(f"{node.name} is "),
+        state,
         acknowledged,
-        record.fields.get("Version"),
+        node.record.fields.get("Version"),
+        partitions=partitions,
+        is_rejected=is_rejected,
     )
 
 
-def gpus_of(hold: Hold) -> set[int]:
-    """Those that it held. For a step whose variables cannot tell, those of its job."""
-    held = set(hold.allocation.devices)
-    return held if hold.job is None else (seen_by(hold.views) & held) or held
+def outage(record: NodeRecord) -> tuple[str, bool] | None:
+    """Of a node that takes no jobs: its state and reason, and whether Slurm has rejected it."""
+    if not record.trouble:
+        return None
+    reason = " ".join(record.fields.get("Reason", "").split())
+    is_rejected = bool(record.states & {"INVAL", "INVALID_REG"} or _REJECTION.match(reason))
+    return record.fields["State"] + f" ({reason})" * bool(reason), is_rejected
 
 
-def parts_of(hold: Hold) -> dict[int, tuple[str, float | None]]:
-    """By GPU, how much of it was held: in words, and as a fraction."""
-    kind, capacities = hold.allocation.kind, dict(enumerate(hold.node.shares))
-    try:
-        whole, shared, seen = whole_gpus(hold), shares(hold), seen_by(hold.views)
-    except Wrong:
-        return dict.fromkeys(hold.allocation.devices, ("unknown", None))
-    parts: dict[int, tuple[str, float | None]] = dict.fromkeys(whole, ("whole", 1.0))
-    for gpu, count in shared.items():
-        capacity = capacities.get(gpu, 0)
-        parts[gpu] = (f"{count} of {capacity} {kind}", count / capacity if capacity else None)
-    return parts or dict.fromkeys(seen, ("unknown", None))
+def marks_found(check: Check, history: History) -> Marks:
+    """Of the GPUs that were right, or were passed over. `blame` adds those that were not right."""
+    observed = history.observed
+    right = [place for place, is_right in observed.is_right.items() if is_right]
+    if check.outcome is Outcome.RIGHT and not observed.is_right:
+        right = [(hold.node.name, gpu) for hold in history.holds for gpu in seen_by(hold.views)]
+    marks = {place: Mark(each.obstacle.value) for place, each in observed.passed_over.items()}
+    return marks | dict.fromkeys(right, Mark.RIGHT)
 
 
 def seen_by(views: Iterable[View]) -> set[int]:

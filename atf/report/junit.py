@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from atf.report import words
+from atf.report import causes, words
 from atf.report.model import Check, Outcome, Report, Verdict
 from atf.report.text import one_line
 
@@ -30,8 +30,12 @@ def render(report: Report) -> str:
         case = SubElement(suite, "testcase", classname=module, name=check.name)
         case.set("time", f"{check.seconds:.3f}")
         if tag := _TAGS.get(check.outcome):
-            message = one_line(words.gist(check), 500) or check.outcome.value
+            message = one_line(causes.gist(check), 500) or check.outcome.value
             SubElement(case, tag, type=check.outcome.value, message=message).text = _story(check)
+    for number, fault in enumerate(report.faults, 1):
+        case = SubElement(suite, "testcase", classname="atf", name=f"the cluster ({number})")
+        told = causes.told(fault)
+        SubElement(case, "failure", message=one_line(told, 500)).text = f"{told}\n\n{fault.cure}"
     problems = report.problems
     if report.verdict is Verdict.NOTHING_CHECKED:
         problems = [f"{report.verdict.value}: {words.grounds(report)}"]

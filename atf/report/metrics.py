@@ -2,54 +2,112 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
-from collections.abc import Mapping
+import itertools
+import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Gauge, write_to_textfile
+from prometheus_client import generate_latest
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.parser import text_string_to_metric_families
 
+from atf.cluster.kind import ClusterKind
 from atf.errors import BadInput
+from atf.report import files
 from atf.report.model import Mark, Outcome, Report, Verdict, tally
+
+_SIGN = b"# HELP atf_"
+_AT_ONCE = 2000
+"""So many samples are held in memory."""
+
+_Samples = Iterable[tuple[tuple[object, ...], float]]
+
+
+def require_writable(file: Path) -> None:
+    if not os.access(file.parent, os.W_OK):
+        raise BadInput(f"--atf-metrics: cannot write in {file.parent}")
+    with contextlib.suppress(OSError):  # one that cannot be read is not ours either
+        if not files.is_foreign(file, _SIGN):
+            return
+    raise BadInput(f"--atf-metrics: {file} is not atf's. Move it, or name another file")
 
 
 def write(report: Report, file: Path) -> None:
-    registry, site = CollectorRegistry(), report.site
-    nodes = site.nodes if site else []
+    """If that fails, the file is removed: an earlier verdict must not pass for this one."""
+    require_writable(file)
+    cluster = report.site.cluster_name if report.site else ""
+    if not report.site and report.kind in (ClusterKind.ATTACHED, None):
+        cluster = _usual_cluster(file)
+    try:
+        # node_exporter runs as another user, whatever our umask.
+        files.replace(file, _render(report, {"cluster": cluster, **report.scope}), mode=0o644)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            file.unlink()
+        raise BadInput(f"cannot write the metrics in {file}: {error.strerror}") from None
 
-    def gauge(name: str, text: str, values: Mapping[Any, float]) -> None:
-        name, *labels = name.split()
-        metric = Gauge(f"atf_{name}", text, ["cluster", *labels], registry=registry)
-        for key, value in values.items():
-            metric.labels(site.cluster_name if site else "", *key).set(value)
 
-    counts = tally(report.checks)
-    gauge("run_timestamp_seconds", "When the run began.", {(): _seconds(report.started)})
-    gauge("run_duration_seconds", "How long it took.", {(): report.seconds})
-    verdicts = {(each.value,): each is report.verdict for each in Verdict}
-    gauge("verdict verdict", "1 for the run's verdict.", verdicts)
-    gauge("checks outcome", "Checks by outcome.", {(each.value,): counts[each] for each in Outcome})
-    gauge("warnings", "Risks that fail nothing.", {(): len(report.warnings)})
-    gauge(
+def _gauges(report: Report) -> Iterator[tuple[str, str, _Samples]]:
+    """Each has its name with its own labels, its help, and its samples."""
+    nodes, counts = report.site.nodes if report.site else [], tally(report.checks)
+    yield "run_timestamp_seconds", "When the run began.", [((), _seconds(report.started))]
+    yield "run_duration_seconds", "How long it took.", [((), report.seconds)]
+    verdicts = (((each.value,), each is report.verdict) for each in Verdict)
+    yield "verdict verdict", "1 for the run's verdict.", verdicts
+    yield "checks outcome", "Checks by outcome.", (((it.value,), counts[it]) for it in Outcome)
+    yield "faults", "Faults of the cluster beside the checks.", [((), len(report.faults))]
+    yield "warnings", "Risks that fail nothing.", [((), len(report.warnings))]
+    yield (
         "gpus node mark",
         "A node's GPUs by what the run found.",
-        {(n.name, m.value): sum(gpu.mark is m for gpu in n.gpus) for n in nodes for m in Mark},
+        (((n.name, m.value), sum(gpu.mark is m for gpu in n.gpus)) for n in nodes for m in Mark),
     )
-    gauge(
+    yield (
         "node_out node acknowledged",
         "1 if the node takes no jobs.",
-        {(n.name, "yes" if n.acknowledged else "no"): bool(n.unusable) for n in nodes},
+        (((n.name, "yes" if n.acknowledged else "no"), bool(n.unusable)) for n in nodes),
     )
     names = {node.name for node in nodes}
-    gauge(
+    yield (
         "gpu_last_right_timestamp_seconds node gpu",
         "When the GPU was last right, or 0.",
-        {(p.node, p.gpu): _seconds(p.last_right) for p in report.past if p.node in names},
+        (((p.node, p.gpu), _seconds(p.last_right)) for p in report.past if p.node in names),
     )
-    try:
-        write_to_textfile(str(file), registry)
-    except OSError as error:
-        raise BadInput(f"cannot write the metrics in {file}: {error.strerror}") from None
+
+
+def _render(report: Report, common: dict[str, str]) -> Iterator[bytes]:
+    for words, text, samples in _gauges(report):
+        name, *labels = words.split()
+        rest, lines_of_help = iter(samples), 0
+        while batch := list(itertools.islice(rest, _AT_ONCE)):
+            family = GaugeMetricFamily(f"atf_{name}", text, labels=[*common, *labels])
+            for key, value in batch:
+                family.add_metric([*common.values(), *map(str, key)], value)
+            registry: Any = SimpleNamespace(collect=[family].copy)
+            yield generate_latest(registry).split(b"\n", lines_of_help)[-1]
+            lines_of_help = 2  # a family's HELP and TYPE may stand only once
+
+
+def _usual_cluster(file: Path) -> str:
+    """For a run that never reached the controller. Without a name it would be another series."""
+    with contextlib.suppress(OSError, ValueError, StopIteration, LookupError):
+        with file.open(encoding="utf-8") as stream:
+            family = next(
+                iter(text_string_to_metric_families("".join(itertools.islice(stream, 3))))
+            )
+        if name := family.samples[0].labels["cluster"]:
+            return name
+    from atf.conf.siteconf import locate
+    from atf.conf.slurmconf import SlurmConf
+
+    with contextlib.suppress(BadInput):
+        if conf := locate(os.environ, {}):
+            return SlurmConf.read(conf).value("ClusterName").lower()
+    return ""
 
 
 def _seconds(moment: str | None) -> float:

@@ -5,25 +5,16 @@ from __future__ import annotations
 import enum
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any
+from sys import intern
+
+from msgspec import Struct, field
 
 from atf.cluster.kind import ClusterKind
+from atf.errors import Outcome as Outcome
 
 COULD_NOT_CHECK_STATUS = 3
 """The exit status that tells it from wrong, on request. Nagios calls it unknown."""
 NO_CARD = "no card was asked"
-SINCE_2: Any = {"since": 2}
-"""On a field: the format that added it. An older file gets the default."""
-
-
-class Outcome(str, enum.Enum):
-    RIGHT = "right"
-    WRONG = "wrong"
-    KNOWN_DEFECT = "known defect"
-    NOT_APPLICABLE = "not applicable"
-    COULD_NOT_CHECK = "could not check"
-    NOT_RUN = "not run"
 
 
 class Verdict(str, enum.Enum):
@@ -36,12 +27,19 @@ class Verdict(str, enum.Enum):
 class Mark(str, enum.Enum):
     """What the run found out about one GPU. Of several, the one that is last here decides."""
 
-    NOT_CHECKED = "not checked"
+    NOT_SAMPLED = "not sampled"
     BUSY = "busy"
+    ASLEEP = "asleep"
+    OUT_OF_REACH = "out of reach"
     RIGHT = "right"
     IN_DOUBT = "in doubt"
     """A check that was wrong used it, and nothing shows that the fault is its own."""
+    OUT = "out"
     WRONG = "wrong"
+
+    @classmethod
+    def _missing_(cls, value: object) -> Mark | None:
+        return cls.NOT_SAMPLED if value == "not checked" else None  # formats 1 and 2
 
 
 class Blame(str, enum.Enum):
@@ -53,8 +51,7 @@ class Blame(str, enum.Enum):
     SLURM = "slurm"
 
 
-@dataclass
-class Card:
+class Card(Struct, gc=False):
     gpu: int | None
     """Slurm's index, where that can be told."""
     uuid: str
@@ -62,19 +59,36 @@ class Card:
     megabytes: int
     driver: str
 
+    def __post_init__(self) -> None:  # a large site has the same words 80,000 times
+        self.model, self.driver = intern(self.model), intern(self.driver)
 
-@dataclass
-class Gpu:
+
+class Gpu(Struct, gc=False):
     index: int
     type: str | None
     shares: int
-    mark: Mark = Mark.NOT_CHECKED
-    jobs: list[str] = field(default_factory=list, metadata=SINCE_2)
+    mark: Mark = Mark.NOT_SAMPLED
+    jobs: list[str] = field(default_factory=list)
     """The ids of the jobs that the mark rests on."""
+    why: str | None = None
+    """Why it was passed over. It reads on from the node's name."""
+
+    def __post_init__(self) -> None:
+        self.type, self.why = self.type and intern(self.type), self.why and intern(self.why)
+        self.jobs = list(map(intern, self.jobs))
 
 
-@dataclass
-class Node:
+class Health(Struct):
+    """What the site's own health command said on a node."""
+
+    command: str
+    gpus: list[int]
+    exit_code: int | None
+    output: str
+    seconds: float
+
+
+class Node(Struct):
     name: str
     gres: str
     cpus: int
@@ -83,14 +97,17 @@ class Node:
     gpus: list[Gpu]
     unusable: str | None = None
     """Slurm's state and reason, if the node was seen to take no jobs."""
-    acknowledged: str | None = field(default=None, metadata=SINCE_2)
-    """The site's reason, if its site.toml says that the node is out."""
-    slurm_version: str | None = field(default=None, metadata=SINCE_2)
-    cards: list[Card] = field(default_factory=list, metadata=SINCE_2)
+    acknowledged: str | None = None
+    """The site's reason, if its site.toml says that the node is out, and it is."""
+    slurm_version: str | None = None
+    cards: list[Card] = field(default_factory=list)
+    partitions: list[str] | None = None
+    is_rejected: bool = False
+    """Whether Slurm has turned down what the node reports of itself."""
+    health: Health | None = None
 
 
-@dataclass
-class Shape:
+class Shape(Struct):
     """One cluster. A sandbox run builds many, and a node's name counts only within its own."""
 
     id: str
@@ -99,10 +116,13 @@ class Shape:
     settings: dict[str, str]
     nodes: list[Node]
     """Those that have GPUs, or should have."""
+    limits: dict[str, dict[str, str]] | None = None
+    """The defaults and limits that are set, by where: in slurm.conf, or in a partition."""
+    accounting: dict[str, dict[str, str]] | None = None
+    """The same of GPUs, by QOS and association. None if sacctmgr could not be read."""
 
 
-@dataclass
-class Hold:
+class Hold(Struct):
     """A job's or step's part of one GPU. Times are seconds since the check's first job began."""
 
     holder: str
@@ -116,8 +136,7 @@ class Hold:
     broke_a_rule: bool
 
 
-@dataclass
-class Evidence:
+class Evidence(Struct):
     """What goes with a check that was wrong, or could not be made."""
 
     where: str = ""
@@ -132,12 +151,16 @@ class Evidence:
     holds: list[Hold] = field(default_factory=list)
     variables: list[str] = field(default_factory=list)
     job_records: list[str] = field(default_factory=list)
-    gpus_in_doubt: dict[str, list[int]] = field(default_factory=dict, metadata=SINCE_2)
-    blame: Blame = field(default=Blame.UNKNOWN, metadata=SINCE_2)
+    gpus_in_doubt: dict[str, list[int]] = field(default_factory=dict)
+    blame: Blame = Blame.UNKNOWN
+    blamed: list[str] = field(default_factory=list)
+    """The nodes that the check complains about."""
+    happened: list[str] = field(default_factory=list)
+    """What went wrong, without Python's notation."""
+    cure: str = ""
 
 
-@dataclass
-class Check:
+class Check(Struct):
     id: str
     promise: str
     outcome: Outcome = Outcome.NOT_RUN
@@ -146,8 +169,10 @@ class Check:
     defect: str | None = None
     shape: str | None = None
     evidence: Evidence | None = None
-    other_defects: list[str] = field(default_factory=list, metadata=SINCE_2)
-    jobs: list[str] = field(default_factory=list, metadata=SINCE_2)
+    other_defects: list[str] = field(default_factory=list)
+    jobs: list[str] = field(default_factory=list)
+    passed_over_gpus: bool = False
+    """Whether it wanted GPUs that were busy, asleep or out of reach."""
 
     @property
     def module(self) -> str:
@@ -166,17 +191,15 @@ class Check:
         return self.id.partition("::")[2]
 
 
-@dataclass
-class Defect:
+class Defect(Struct):
     id: str
     description: str
     way_out: str
-    is_accepted: bool | None = field(default=None, metadata=SINCE_2)
+    is_accepted: bool | None = None
     """Whether it failed no check."""
 
 
-@dataclass
-class Past:
+class Past(Struct, gc=False):
     """What this run and earlier ones know of one GPU. The next run carries it on."""
 
     node: str
@@ -184,10 +207,26 @@ class Past:
     first_listed: str
     last_right: str | None
     card: Card | None
+    last_wrong: str | None = None
+    """Unless it has been right since."""
+
+    def __post_init__(self) -> None:
+        self.node, self.first_listed = intern(self.node), intern(self.first_listed)
+        self.last_right = self.last_right and intern(self.last_right)
 
 
-@dataclass
-class Finding:
+class Fault(Struct):
+    """Something that is wrong with the cluster, whichever checks were made."""
+
+    key: str
+    """The same in each run that finds this fault."""
+    nodes: list[str]
+    what: str
+    """It reads on from the nodes' names, if there are any."""
+    cure: str
+
+
+class Finding(Struct):
     """One of the doctor's. Without nodes it concerns the whole cluster."""
 
     id: str
@@ -199,8 +238,7 @@ class Finding:
     slurm_says: str | None
 
 
-@dataclass
-class Report:
+class Report(Struct):
     atf_version: str
     started: str
     kind: ClusterKind | None = None
@@ -217,19 +255,26 @@ class Report:
     findings: list[Finding] = field(default_factory=list)
     shapes: list[Shape] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
-    user: str | None = field(default=None, metadata=SINCE_2)
-    host: str | None = field(default=None, metadata=SINCE_2)
-    note: str | None = field(default=None, metadata=SINCE_2)
-    warnings: list[str] = field(default_factory=list, metadata=SINCE_2)
+    user: str | None = None
+    host: str | None = None
+    note: str | None = None
+    warnings: list[str] = field(default_factory=list)
     """Risks that fail nothing."""
-    remarks: list[str] = field(default_factory=list, metadata=SINCE_2)
+    remarks: list[str] = field(default_factory=list)
     """What the verdict must say of itself, such as what was not looked at."""
-    past: list[Past] = field(default_factory=list, metadata=SINCE_2)
+    past: list[Past] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
+    scope: dict[str, str] = field(default_factory=dict)
+    """The `partition`, `nodelist` and `reservation` to which options kept the run."""
+    is_nightly: bool = False
+    """Whether it ran with --atf-free-gpus."""
+    accepted: str | None = None
+    """When the state was accepted against which `atf nightly` has looked for drift."""
 
     @property
     def verdict(self) -> Verdict:
         counts = tally(self.checks)
-        if counts[Outcome.WRONG]:
+        if counts[Outcome.WRONG] or self.faults:
             return Verdict.FAILED
         if self.problems or counts[Outcome.COULD_NOT_CHECK] or counts[Outcome.NOT_RUN]:
             return Verdict.INCOMPLETE

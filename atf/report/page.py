@@ -3,17 +3,33 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import jinja2
 
-from atf.report import words
-from atf.report.model import Card, Evidence, Gpu, Hold, Mark, Node, Outcome, Report, Shape, tally
+from atf.report import causes, past, words
+from atf.report.model import (
+    Card,
+    Evidence,
+    Gpu,
+    Health,
+    Hold,
+    Mark,
+    Node,
+    Outcome,
+    Report,
+    Shape,
+    tally,
+)
 from atf.report.text import one_line
 from atf.slurm import hostlist
 
 _MOST_BARS = 24
+_MOST_NODES_UNFOLDED = 128
+_MOST_GPUS_LISTED = 2048
+_AMISS = (Mark.WRONG, Mark.IN_DOUBT, Mark.OUT)
 
 
 def render(report: Report) -> str:
@@ -54,6 +70,12 @@ def _template() -> jinja2.Template:
     )
     environment.globals.update(
         words=words,
+        causes=causes,
+        last_right=past.last_right,
+        rows=_rows,
+        hardware=_hardware,
+        health=_health,
+        listed=_listed,
         tally=tally,
         Outcome=Outcome,
         Mark=Mark,
@@ -68,6 +90,51 @@ def _template() -> jinja2.Template:
 def _is_sound(shape: Shape) -> bool:
     marks = {gpu.mark for node in shape.nodes for gpu in node.gpus}
     return not marks & {Mark.WRONG, Mark.IN_DOUBT}
+
+
+def _rows(shape: Shape) -> list[tuple[list[str], Node, str]]:
+    """The grid's rows: nodes, one that stands for them, and words in place of its cells, if any.
+
+    On a large site like nodes share a row. Of sound ones only the counts must agree.
+    """
+    if len(shape.nodes) <= _MOST_NODES_UNFOLDED:
+        return [([node.name], node, "") for node in shape.nodes]
+    rows: dict[object, tuple[list[str], Node, str]] = {}
+    for node in shape.nodes:
+        marks = [gpu.mark for gpu in node.gpus]
+        is_exact = len(set(marks)) < 2 or any(mark in _AMISS for mark in marks)
+        counts = (f"{marks.count(each)} {each.value}" for each in words.MARKS if each in marks)
+        text = "" if is_exact else ", ".join(counts)
+        key = (node.gres, bool(node.unusable), text or tuple(marks))
+        rows.setdefault(key, ([], node, text))[0].append(node.name)
+    return sorted(rows.values(), key=lambda row: not any(g.mark in _AMISS for g in row[1].gpus))
+
+
+def _listed(shape: Shape) -> list[Node]:
+    """The nodes whose GPUs get a line each: all, or of a large site those that are wrong."""
+    if sum(len(node.gpus) for node in shape.nodes) <= _MOST_GPUS_LISTED:
+        return shape.nodes
+    wrong = (node for node in shape.nodes if any(gpu.mark is Mark.WRONG for gpu in node.gpus))
+    return list(itertools.islice(wrong, _MOST_NODES_UNFOLDED))
+
+
+def _hardware(shape: Shape) -> list[tuple[str, Node]]:
+    """Nodes that are alike, as a host list and one of them."""
+    alike: dict[tuple[object, ...], list[Node]] = {}
+    for node in shape.nodes:
+        facts = (node.gres, node.cpus, node.sockets, node.megabytes, node.slurm_version)
+        alike.setdefault((*facts, *(node.partitions or ())), []).append(node)
+    return [(hostlist.compress([n.name for n in nodes]), nodes[0]) for nodes in alike.values()]
+
+
+def _health(shape: Shape) -> list[tuple[str, Health]]:
+    """What the site's health command said. Only a failure keeps its words."""
+    alike: dict[tuple[object, ...], tuple[list[str], Health]] = {}
+    for node in shape.nodes:
+        if health := node.health:
+            key = (health.command, health.exit_code, health.exit_code != 0 and health.output)
+            alike.setdefault(key, ([], health))[0].append(node.name)
+    return [(hostlist.compress(names), health) for names, health in alike.values()]
 
 
 def _gpus_and_cards(node: Node) -> list[tuple[Gpu | None, Card | None]]:

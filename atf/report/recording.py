@@ -1,6 +1,6 @@
 """Gives each check its outcome, and a failure the evidence that goes with it.
 
-All of it is put on pytest's reports as plain data, since it must travel from xdist's workers.
+All of it is put on pytest's reports as JSON, since it must travel from xdist's workers.
 """
 
 from __future__ import annotations
@@ -10,43 +10,55 @@ import os
 import time
 from collections.abc import Generator
 
+import msgspec
 import pytest
 
 from atf.cluster.provider import Provider
 from atf.defects import KnownDefect
-from atf.errors import AtfError, CannotRun, CouldNotCheck, NotApplicable
+from atf.errors import (
+    AtfError,
+    CannotRun,
+    ControllerDown,
+    CouldNotCheck,
+    NotAnswered,
+    NotApplicable,
+)
+from atf.plugin.clusters import clusters_of
 from atf.plugin.collect import is_check
-from atf.plugin.options import setting
-from atf.plugin.run import is_worker
+from atf.plugin.run import is_worker, run_of
 from atf.plugin.trial import trial_of
-from atf.report import blame, evidence, grid, stored
-from atf.report.model import Card, Check, Evidence, Gpu, Outcome
+from atf.report import grid
+from atf.report.model import Card, Check, Gpu, Health, Mark, Outcome
 from atf.report.naming import check_of
 from atf.report.results import Seen
-from atf.report.text import Censor, plain
+from atf.report.text import Censor, cleaned, plain
 from atf.rules.history import History
-from atf.slurm import queries
+from atf.suite import is_in_suite
 
 _LONGEST_MESSAGE = 50_000
-_UNSENT_PLAN = pytest.StashKey[list[list[object]]]()
+_UNSENT_PLAN = pytest.StashKey[str]()
 _DESCRIBED = pytest.StashKey[set[str]]()
 
 
-def outcome_of(report: pytest.TestReport) -> Outcome | None:
-    """None for a test that uses no cluster, and for a set-up or clean-up that went well."""
-    check = getattr(report, "atf_check", None)
-    return Outcome(check["outcome"]) if check else None
-
-
-def plan_of(session: pytest.Session) -> list[list[object]]:
-    """The checks that are to run, each after pytest's id for it."""
-    censor, checks = Censor(os.environ), filter(is_check, session.items)
-    return [[item.nodeid, stored.to_data(check_of(item), censor)] for item in checks]
+def plan_of(session: pytest.Session) -> str:
+    """The checks that are to run, by pytest's ids for them."""
+    return _json([(item.nodeid, check_of(item)) for item in filter(is_check, session.items)])
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
     if is_worker(session.config):
         session.config.stash[_UNSENT_PLAN] = plan_of(session)
+
+
+def pytest_assertrepr_compare(
+    config: pytest.Config, op: str, left: object, right: object
+) -> list[str] | None:
+    item = run_of(config).item
+    if op != "==" or item is None or not is_in_suite(item.path) or left == right:
+        return None
+    from atf.report.comparisons import explain
+
+    return explain(item, left, right)
 
 
 # The outermost, so that it sees what the core has made of the report.
@@ -58,63 +70,115 @@ def pytest_runtest_makereport(
     report = yield
     error = call.excinfo.value if call.excinfo else None
     # Only workers collect, and reports are all that arrives from one that later dies.
-    if plan := item.config.stash.get(_UNSENT_PLAN, None):
-        vars(report)["atf_plan"], item.config.stash[_UNSENT_PLAN] = plan, []
+    if (plan := item.config.stash.get(_UNSENT_PLAN, "[]")) != "[]":
+        vars(report)["atf_plan"], item.config.stash[_UNSENT_PLAN] = plan, "[]"
     trial = trial_of(item)
     is_ours = is_check(item) or trial.provider or isinstance(error, NotApplicable)
     if not is_ours or (report.passed and call.when != "call"):
         return report
 
-    check = check_of(item)
+    check, unaccepted = check_of(item), []
     if isinstance(error, KnownDefect):
-        failing = vars(report)["atf_unaccepted"] = [each.id for each in trial.failing(error)]
-        met = dict.fromkeys([*failing, *(each.id for each in error.defects)])
+        unaccepted = [each.id for each in trial.failing(error)]
+        met = dict.fromkeys([*unaccepted, *(each.id for each in error.defects)])
         check.defect, *check.other_defects = met
     check.outcome, check.message = _outcome(report, error), _message(report, error)
     check.seconds = round(report.duration, 3)
     if check.outcome is Outcome.COULD_NOT_CHECK and isinstance(error, AtfError):
         report.longrepr = f"Could not check: {plain(str(error))}"
 
-    history = trial.cluster.history if trial.cluster and call.when != "teardown" else History()
-    check.jobs = list(dict.fromkeys((hold.job or hold).holder for hold in history.holds))
-    every_node = item.get_closest_marker("atf_every_node") is not None
-    marks, whose = blame.marks_of(check, history, trial.violations, every_node=every_node)
+    history = History()
+    if trial.cluster and call.when != "teardown":
+        history = trial.cluster.history
+        jobs = [(hold.job or hold).holder for hold in history.holds]
+        jobs += (job.known_id for job in trial.cluster.group.jobs if job.known_id)
+        check.jobs, check.passed_over_gpus = (
+            [*dict.fromkeys(jobs)],
+            any(history.observed.passed_over),
+        )
+    marks = grid.marks_found(check, history)
     if report.failed:
-        violations = trial.violations if history.holds else []
-        check.evidence = evidence.gather(item, error, violations, marks, now)
-        check.evidence.blame = whose
-        _add_sections(report, check, check.evidence)
-    censor = Censor(os.environ)
+        marks = _explain(item, report, check, error, history, now) or marks
+    seen = Seen(check, unaccepted, stops_run=isinstance(error, CannotRun))
+    seen.lost_controller = isinstance(error, ControllerDown | NotAnswered)
     if call.when != "teardown" and (provider := trial.provider):
         check.shape = grid.shape_id(provider)
-        vars(report)["atf_seen"] = stored.to_data(_seen(history, marks, provider), censor)
-        if not isinstance(error, CannotRun):
-            with contextlib.suppress(AtfError):
-                _describe_cluster(item, provider, report, censor)
-    vars(report)["atf_check"] = stored.to_data(check, censor)
+        _add_findings(seen, history, marks)
+        with contextlib.suppress(AtfError):
+            _add_cluster(seen, item, provider, history)
+    vars(report).update(atf_outcome=check.outcome.value, atf_seen=_json(seen))
     return report
 
 
 def pytest_report_teststatus(report: pytest.TestReport) -> tuple[str, str, str] | None:
-    if outcome_of(report) is Outcome.COULD_NOT_CHECK:
+    if getattr(report, "atf_outcome", None) == Outcome.COULD_NOT_CHECK.value:
         return ("failed" if report.when == "call" else "error"), "?", "COULD NOT CHECK"
     return None
 
 
-def _seen(history: History, marks: blame.Marks, provider: Provider) -> Seen:
+def _json(part: object) -> str:
+    return msgspec.json.encode(cleaned(part, Censor(os.environ))).decode()
+
+
+def _explain(
+    item: pytest.Item,
+    report: pytest.TestReport,
+    check: Check,
+    error: BaseException | None,
+    history: History,
+    now: float,
+) -> grid.Marks:
+    """Gives a failure its evidence. Returns the marks of a check that was wrong."""
+    from atf.report import blame, evidence
+    from atf.report.model import Blame
+
+    violations = trial_of(item).violations if history.holds else []
+    marks: grid.Marks = {}
+    whose = Blame.UNKNOWN
+    if check.outcome is Outcome.WRONG:
+        every_node = item.get_closest_marker("atf_every_node") is not None
+        marks, whose = blame.marks_of(check, history, violations, every_node=every_node)
+    check.evidence = evidence.gather(item, error, violations, marks, now)
+    check.evidence.blame = whose
+    report.sections += evidence.sections(check, check.evidence)
+    return marks
+
+
+def _add_findings(seen: Seen, history: History, marks: grid.Marks) -> None:
     observed = history.observed
-    seen = Seen(observed.warnings, [*provider.inventory.remarks, *observed.remarks])
+    seen.warnings, seen.remarks = observed.warnings, [*observed.remarks]
     jobs: dict[tuple[str, int], dict[str, None]] = {}
     for hold in history.holds:
         for gpu in hold.allocation.devices:
             jobs.setdefault((hold.node.name, gpu), {})[(hold.job or hold).holder] = None
     for (node, index), mark in marks.items():
+        left_out = observed.passed_over.get((node, index))
+        why = left_out.why if left_out and mark is Mark(left_out.obstacle.value) else None
         behind = list(jobs.get((node, index), ()))
-        seen.gpus.setdefault(node, []).append(Gpu(index, None, 0, mark, behind))
+        seen.gpus.setdefault(node, []).append(Gpu(index, None, 0, mark, behind, why))
     for each in observed.cards:
         card = Card(each.gpu, each.uuid, each.model, each.megabytes, each.driver)
         seen.cards.setdefault(each.node, []).append(card)
-    return seen
+    for node, said in observed.health.items():
+        gpus = list(said.gpus)
+        seen.health[node] = Health(said.command, gpus, said.exit_code, said.output, said.seconds)
+
+
+def _add_cluster(seen: Seen, item: pytest.Item, provider: Provider, history: History) -> None:
+    described, clusters = item.config.stash.setdefault(_DESCRIBED, set()), clusters_of(item.config)
+    if seen.stops_run and not clusters.is_attached:
+        return
+    seen.remarks[:0] = provider.inventory.remarks
+    seen.node_faults = dict(getattr(provider, "node_faults", {}))
+    if (shape_id := grid.shape_id(provider)) not in described:
+        seen.shape = grid.describe(provider)
+        described.add(shape_id)
+    names = {hold.node.name for hold in history.holds}
+    if clusters.twin:  # which is gone when the run takes its last look
+        names = set(provider.look_at(provider.inventory.gpu_nodes, anew=True))
+    for name in names & provider.last_seen.keys():
+        if outage := grid.outage(provider.last_seen[name]):
+            seen.out[name] = outage
 
 
 def _outcome(report: pytest.TestReport, error: BaseException | None) -> Outcome:
@@ -141,32 +205,3 @@ def _message(report: pytest.TestReport, error: BaseException | None) -> str:
     speaks_for_itself = isinstance(error, AtfError | AssertionError | pytest.fail.Exception)
     text = str(error) if speaks_for_itself and str(error) else f"{type(error).__name__}: {error}"
     return text if len(text) <= _LONGEST_MESSAGE else f"{text[:_LONGEST_MESSAGE]}..."
-
-
-def _describe_cluster(
-    item: pytest.Item, provider: Provider, report: pytest.TestReport, censor: Censor
-) -> None:
-    """Once for each shape. For a written report also after a failure, which may drain a node."""
-    described, shape_id = item.config.stash.setdefault(_DESCRIBED, set()), grid.shape_id(provider)
-    newer = {}
-    if report.failed and setting(item.config, "report"):
-        with contextlib.suppress(AtfError):
-            newer = queries.nodes(provider.slurm)
-    if newer or shape_id not in described:
-        vars(report)["atf_shape"] = stored.to_data(grid.describe(provider, newer), censor)
-        described.add(shape_id)
-
-
-def _add_sections(report: pytest.TestReport, check: Check, found: Evidence) -> None:
-    sections = {
-        "the promise": [check.promise],
-        "rules broken": found.rules_broken,
-        "commands": found.commands,
-        "what the tasks saw": found.variables,
-        "the jobs' records": found.job_records,
-    }
-    report.sections += [
-        (f"atf: {title}", plain("\n".join(lines)))
-        for title, lines in sections.items()
-        if any(lines)
-    ]

@@ -1,123 +1,106 @@
 """A report as JSON. Every later release must open every earlier format.
 
-Any change to the fields of `model` raises FORMAT_VERSION. A new field names the format that added
-it, and has a default for older files. tests/report/samples has a file of each version.
+Any change to the fields of `model` raises FORMAT_VERSION. A new field has a default, for older
+files. tests/report/samples has a file of each version.
 """
 
 from __future__ import annotations
 
-import dataclasses
-import enum
-import functools
-import json
-import math
-import types
-from collections.abc import Callable
+import stat
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
+
+import msgspec
 
 from atf.errors import BadInput
-from atf.report.model import Report
-from atf.report.text import one_line, plain
+from atf.report.model import Mark, Report
+from atf.report.text import one_line
 
 FORMAT = "slurm-atf report"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FILE_NAME = "report.json"
+SET_ASIDE_NAME = "report.earlier.json"
+"""An earlier run's report.json that could not be replaced. It still knows the GPUs' ages."""
+MAX_BYTES = 2**30
 
-_T = TypeVar("_T")
-_hints = functools.cache(get_type_hints)
+_LAST_FIELD = {1: "checks", 2: "past", 3: Report.__struct_fields__[-1]}
+"""By format. A file must have each field of `Report` up to that one."""
+_MOST_BYTES_INDENTED = 2**20
 
 
-def dumps(report: Report) -> str:
-    head = {"format": FORMAT, "format_version": FORMAT_VERSION, "verdict": report.verdict.value}
-    return json.dumps({**head, **to_data(report)}, indent=1) + "\n"
+def encode(report: Report) -> Iterator[bytes]:
+    """In pieces, so that a large report is never held twice."""
+    head = {"format": FORMAT, "format_version": FORMAT_VERSION, "verdict": report.verdict}
+    before = b"{"
+    for name, value in {**head, **msgspec.structs.asdict(report)}.items():
+        data = msgspec.json.encode(value)
+        if len(data) <= _MOST_BYTES_INDENTED:
+            data = msgspec.json.format(data, indent=1).replace(b"\n", b"\n ")
+        yield from (before, f'\n "{name}": '.encode(), data)
+        before = b","
+    yield b"\n}\n"
 
 
 def load(path: Path) -> Report:
     """Reads a report's folder, or its JSON file."""
     try:
         file = path / FILE_NAME if path.is_dir() else path
-        data = json.loads(file.read_bytes())
+        data = _bytes_of(file)
+        parts = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
     except OSError as error:
         raise BadInput(f"cannot read {error.filename or path}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise BadInput(f"{file} is damaged, or is not a report's {FILE_NAME}: {error}") from None
-    if not isinstance(data, dict) or data.get("format") != FORMAT:
+    if parts.get("format") != msgspec.Raw(msgspec.json.encode(FORMAT)):
         raise BadInput(f"{file} is not a report that --atf-report wrote")
     try:
-        version = _read(int, data.get("format_version"), "format_version")
-        if version > FORMAT_VERSION:
+        head = msgspec.json.decode(data, type=_Head)
+        if head.format_version > FORMAT_VERSION:
             raise BadInput(
-                f"{file} has format version {version}, and this atf reads up to "
+                f"{file} has format version {head.format_version}, and this atf reads up to "
                 f"{FORMAT_VERSION}. Upgrade slurm-atf to open it."
             )
-        if version < 1:
-            raise _Damage(f"there is no format version {version}")
-        report: Report = _read(Report, data, "report", version)
-        if len({check.id for check in report.checks}) < len(report.checks):
-            raise _Damage("it lists a check twice")
-        if data.get("verdict") != report.verdict.value:
-            raise _Damage("its verdict does not follow from its checks")
-    except _Damage as damage:
-        raise BadInput(f"{file} is damaged: {damage}") from None
+        report = msgspec.json.decode(data, type=Report)
+        damage = _damage(report, head, set(parts))
+    except (msgspec.DecodeError, UnicodeError) as error:
+        damage = str(error)
+    if damage:
+        raise BadInput(f"{file} is damaged: {one_line(damage, 200)}")
+    # Before format 3, only the node told that its GPUs were out.
+    for node in (node for shape in report.shapes for node in shape.nodes if node.unusable):
+        for gpu in node.gpus:
+            gpu.mark = Mark.OUT if gpu.mark is Mark.NOT_SAMPLED else gpu.mark
     return report
 
 
-def to_data(value: Any, clean: Callable[[str], str] = plain) -> Any:
-    """Part of a report as lists and dictionaries, with all of its text passed through `clean`."""
-    if isinstance(value, enum.Enum):
-        return value.value
-    if isinstance(value, str):
-        return clean(value)
-    if isinstance(value, list):
-        return [to_data(each, clean) for each in value]
-    if dataclasses.is_dataclass(value):
-        # An id must stay the same in every environment, and apart from all others.
-        fields = vars(value).items()
-        return {name: to_data(each, plain if name == "id" else clean) for name, each in fields}
-    if isinstance(value, dict):
-        return {clean(key): to_data(each, clean) for key, each in value.items()}
-    return value
+class _Head(msgspec.Struct):
+    format_version: int
+    verdict: object = None
 
 
-def from_data(kind: type[_T], data: object) -> _T:
-    return cast(_T, _read(kind, data, "report"))
+def _bytes_of(file: Path) -> bytes:
+    """A pipe will do, as in `atf compare <(ssh ...) new`. A device may never end."""
+    status = file.stat()
+    if stat.S_ISCHR(status.st_mode) or stat.S_ISBLK(status.st_mode):
+        raise BadInput(f"{file} is a device, not a report")
+    with file.open("rb") as stream:
+        if status.st_size <= MAX_BYTES:
+            if not stream.peek().lstrip().startswith(b"{"):
+                raise BadInput(f"{file} is damaged, or is not a report's {FILE_NAME}")
+            if len(data := stream.read((status.st_size or MAX_BYTES) + 1)) <= MAX_BYTES:
+                return data
+    raise BadInput(f"{file} is larger than any report: the limit is {MAX_BYTES >> 30} GiB")
 
 
-class _Damage(Exception):
-    pass
-
-
-def _read(kind: Any, data: object, place: str, version: int = FORMAT_VERSION) -> Any:
-    origin, parts = get_origin(kind), get_args(kind)
-    if origin is types.UnionType:
-        return None if data is None else _read(parts[0], data, place, version)
-    if origin is list and isinstance(data, list):
-        return [_read(parts[0], each, f"{place}[{at}]", version) for at, each in enumerate(data)]
-    if origin is dict and isinstance(data, dict):
-        return {plain(key): _read(parts[1], each, place, version) for key, each in data.items()}
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(data, dict):
-        known = (
-            each for each in dataclasses.fields(kind) if each.metadata.get("since", 1) <= version
-        )
-        hints = {each.name: _hints(kind)[each.name] for each in known}
-        if missing := [name for name in hints if name not in data]:
-            raise _Damage(f"{place} has no {missing[0]}")
-        return kind(
-            **{
-                name: _read(of, data[name], f"{place}.{name}", version)
-                for name, of in hints.items()
-            }
-        )
-    if isinstance(kind, enum.EnumMeta) and isinstance(data, str):
-        try:
-            return kind(data)
-        except ValueError:
-            pass
-    if kind is str and isinstance(data, str):
-        return plain(data)
-    if kind is float and (type(data) is int or (type(data) is float and math.isfinite(data))):
-        return data
-    if kind in (int, bool) and type(data) is kind:
-        return data
-    raise _Damage(f"{place} cannot be {one_line(json.dumps(data), 60)}")
+def _damage(report: Report, head: _Head, keys: set[str]) -> str | None:
+    if head.format_version not in _LAST_FIELD:
+        return f"there is no format version {head.format_version}"
+    fields = Report.__struct_fields__
+    for name in fields[: fields.index(_LAST_FIELD[head.format_version]) + 1]:
+        if name not in keys:
+            return f"it has no {name}"
+    if len({check.id for check in report.checks}) < len(report.checks):
+        return "it lists a check twice"
+    if head.verdict != report.verdict.value:
+        return "its verdict does not follow from its checks"
+    return None

@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
+import enum
+import functools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from msgspec import Struct
+
+_T = TypeVar("_T")
 
 HIDDEN = "[hidden]"
 
@@ -33,6 +40,26 @@ def plain(text: str) -> str:
 def one_line(text: str, width: int) -> str:
     line = " ".join(plain(text).split())
     return line if len(line) <= width else line[: width - 3] + "..."
+
+
+def cleaned(part: _T, clean: Callable[[str], str]) -> _T:
+    """Passes all text in a part of a report through `clean`, in place."""
+    clean = functools.lru_cache(4096)(clean)
+
+    def walk(value: Any) -> Any:
+        if isinstance(value, str):
+            return value if isinstance(value, enum.Enum) else clean(value)
+        if isinstance(value, list | tuple):
+            return [walk(each) for each in value]
+        if isinstance(value, dict):
+            return {clean(key): walk(each) for key, each in value.items()}
+        for name in value.__struct_fields__ if isinstance(value, Struct) else ():
+            # An id must stay the same in every environment, and apart from all others.
+            setattr(value, name, (plain if name == "id" else walk)(getattr(value, name)))
+        return value
+
+    result: _T = walk(part)
+    return result
 
 
 class Censor:

@@ -69,10 +69,10 @@ def test_tests_search_the_twin_as_it_is(site, run_pytest):
 @pytest.mark.parametrize(
     "edits",
     [
-        ["Default=YES -> OverSubscribe=EXCLUSIVE", "Name=gpu File=/dev/nvidia[0-2] -> "],
+        ["Default=YES -> OverSubscribe=EXCLUSIVE"],
         ["gpu:3 -> gpu:1g.5gb:7 State=CLOUD", "Name=gpu File=/dev/nvidia[0-2] -> AutoDetect=nvml"],
     ],
-    ids=["whole nodes without gres.conf", "MIG in the cloud"],
+    ids=["whole nodes", "MIG in the cloud"],
 )
 def test_a_twin_passes_the_smoke_tests(edited, run_pytest, edits):
     folder = edited(*edits, "CoresPerSocket=3 -> CoresPerSocket=4")
@@ -82,12 +82,19 @@ def test_a_twin_passes_the_smoke_tests(edited, run_pytest, edits):
     assert status == 0, output
 
 
-def test_a_twin_does_not_pass_for_a_site_whose_daemons_would_stop(edited, run_pytest):
-    folder = edited("slurm.conf: KilWait=30", "DefMemPerCPU=500 -> #")
+@pytest.mark.parametrize(
+    ("edit", "said"),
+    [
+        ("slurm.conf: KilWait=30", "slurm.conf:11: error: syntax"),
+        ("Name=gpu File=/dev/nvidia[0-2] -> ", "error: no-gpu-line"),
+        ("Nodes=b[1-3] -> Nodes=b[1-2]", "Wrong: b3 is in no partition"),
+    ],
+)
+def test_a_twin_does_not_pass_for_a_site_with_an_error(edited, run_pytest, edit, said):
+    folder = edited(edit, "DefMemPerCPU=500 -> #")
     status, output = run_pytest(f"--atf-like={folder}", "-k", "test_runs")
-    assert (status, "1 passed" in output, "atf: INCOMPLETE" in output) == (1, True, True), output
-    assert "the site's own files would not work" in output
-    assert f"{folder}/slurm.conf:11: error: syntax" in output
+    assert (status, "1 passed" in output, "atf: FAILED" in output) == (1, False, True), output
+    assert said in output
     assert ": warning: " not in output
 
 
@@ -132,9 +139,9 @@ def test_an_attached_run_that_finds_no_gpus_quotes_why(run_pytest):
 
 def test_a_failure_quotes_the_findings_of_its_node_and_no_others(run_pytest):
     large = NodeShape(count=1, gres="gpu:4", gres_conf=["Name=gpu File={dev}/gpu[0-4]"])
-    broken = NodeShape(count=1, gres="gpu:1", gres_conf=[])
-    with Sandbox(Shape((large, broken))) as sandbox:
+    with Sandbox(Shape((large, NodeShape(count=1, gres="gpu:1")))) as sandbox:
+        assert sandbox.slurm.run(["scontrol", "update", "Node=n2", "State=DRAIN", "Reason=x"]).ok
         status, output = run_pytest("-k", "large", environment=sandbox.environment)
     assert status == 1, output
     assert "warning: unused-gpus\n  nodes: n1\n" in output
-    assert "no-gpu-line" not in output
+    assert "node-out" not in output

@@ -12,9 +12,10 @@ from atf.slurm.gres import Allocation
 SIGNS = {Mark.RIGHT: "+", Mark.WRONG: "x", Mark.IN_DOUBT: "?", None: "."}
 
 
-def judged(found, *, defect=None, every_node=True):
+def judged(found, *, defect=None, every_node=True, blamed=()):
     """Each word is a node: its GPUs' type, then what the check found of each."""
     history = History()
+    history.observed.blamed.update(blamed)
     for number, (kind, *signs) in enumerate(found.split()):
         gpus = [SimpleNamespace(type=kind)] * len(signs)
         node = SimpleNamespace(name=f"n{number}", gpus=gpus, sharing=None)
@@ -46,6 +47,10 @@ def test_a_fault_that_like_nodes_share_is_the_clusters(found, marks, whose):
 
 def test_a_failure_on_whichever_node_blames_none():
     assert judged("a..", every_node=False) == ("??", "unknown")
+
+
+def test_a_complaint_about_a_whole_node_leaves_none_of_its_gpus_right():
+    assert judged("a.. a++", blamed=["n0"]) == ("?? ++", "unknown")
 
 
 def test_a_known_defect_is_slurms():

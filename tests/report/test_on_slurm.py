@@ -42,7 +42,8 @@ def test_four(cluster, nodes):
 
 
 def marks(shape):
-    signs = {Mark.RIGHT: "+", Mark.WRONG: "x", Mark.IN_DOUBT: "?", Mark.NOT_CHECKED: "."}
+    signs = {Mark.RIGHT: "+", Mark.WRONG: "x", Mark.IN_DOUBT: "?", Mark.NOT_SAMPLED: "."}
+    signs[Mark.OUT] = "!"
     return {node.name: "".join(signs[gpu.mark] for gpu in node.gpus) for node in shape.nodes}
 
 
@@ -58,9 +59,10 @@ def test_faulty_cluster_is_told_by_node_and_device(run_pytest):
             test_own=FUNCTION_API,
         )
     site = run.report.site
-    assert marks(site) == {"n1": "++", "n2": "+x", "n3": "x+", "n4": ".."}
+    assert marks(site) == {"n1": "++", "n2": "+x", "n3": "x+", "n4": "!!"}
     assert site.nodes[3].unusable.startswith(f"IDLE+DRAIN ({HOSTILE}")
-    assert "Wrong GPUs: n2 GPU 1; n3 GPU 0" in run.verdict_lines
+    assert "GPUs: 8 in all: 4 right, 2 wrong, 2 out" in run.verdict_lines
+    assert "  wrong: n2 GPU 1; n3 GPU 0" in run.verdict_lines
     assert [(each.id, each.nodes) for each in run.report.findings] == [("node-out", ["n4"])]
 
     check = run.checks["test_steps_under_salloc_see_their_own_percentage"]
@@ -68,7 +70,7 @@ def test_faulty_cluster_is_told_by_node_and_device(run_pytest):
     assert check.promise.startswith("A step of the whole GPU sees 100")
     assert "'percentage': 50," in evidence.expected
     assert "'percentage': 5," in evidence.seen
-    assert "item 1 percentage: expected 50 / seen 5;" in "\n".join(run.verdict_lines)
+    assert "item 1 percentage: expected 50 / seen 5" in "\n".join(run.verdict_lines)
     assert evidence.rerun.startswith(f"atf test testsuite/test_mps.py::{check.name} --atf-")
     assert evidence.commands[0].startswith("salloc --gres=mps:100")
     assert evidence.job_records[0].startswith("JobId=")

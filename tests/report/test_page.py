@@ -6,13 +6,14 @@ import json
 import re
 import shutil
 import subprocess
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from atf.report import page, stored
-from atf.report.model import Gpu, Mark, Outcome, Report
+from atf.report.model import Gpu, Health, Mark, Outcome
+from atf.report.text import cleaned
 
 HERE = Path(__file__).parent
 HOSTILE = "\"'></pre></title></style><script>alert(1)</script><img src=x onerror=alert(1)>{{7*7}}"
@@ -45,8 +46,10 @@ def shown(tmp_path_factory):
         pytest.skip("needs a browser: install Debian's package chromium")
     folder = tmp_path_factory.mktemp("pages")
     sample = stored.load(HERE / "samples/report-v1.json")
-    data = stored.to_data(sample, lambda text: text + HOSTILE + "w" * 200)
-    reports = {"sample": sample, "hostile": stored.from_data(Report, data), "large": large(sample)}
+    hostile = stored.load(HERE / "samples/report-v3.json")
+    hostile.past, hostile.site.nodes[0].health = [], Health("check", [0], 1, "said", 0.1)
+    cleaned(hostile, lambda text: text + HOSTILE + "w" * 200)
+    reports = {"sample": sample, "hostile": hostile, "large": large(sample)}
     for name, report in reports.items():
         (folder / f"{name}.html").write_text(page.render(report), encoding="utf-8")
     harness = Path(shutil.copy(HERE / "inspect_pages.html", folder))
@@ -80,7 +83,7 @@ def test_the_page_shows_what_a_sign_off_needs(shown):
 
 def test_each_state_of_a_gpu_has_a_colour_of_its_own(shown):
     colours = dict(shown["sample"]["cells"])
-    states = ("n1 GPU 0: right", "n2 GPU 1: wrong", "n4 GPU 0: not checked")
+    states = ("n1 GPU 0: right", "n2 GPU 1: wrong", "n4 GPU 0: out")
     assert len({colours[state] for state in states}) == 3
 
 

@@ -3,6 +3,7 @@
 import json
 import pprint
 import re
+from pathlib import Path
 
 import pytest
 
@@ -25,29 +26,52 @@ def is_within(old, new):
     return old == new
 
 
-def test_version_1_loses_nothing_on_its_way_to_version_2(sample, sample_file, tmp_path):
-    (tmp_path / "report.json").write_text(text := stored.dumps(sample))
-    assert is_within(json.loads(sample_file.read_text()) | {"format_version": 2}, json.loads(text))
-    assert stored.load(tmp_path) == sample
-    assert (sample.user, sample.past, sample.site.nodes[0].cards) == (None, [], [])
+def text_of(report):
+    return b"".join(stored.encode(report)).decode()
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_older_format_loses_nothing(sample_file, tmp_path, version):
+    file = sample_file.with_name(f"report-v{version}.json")
+    report, old = stored.load(file), json.loads(file.read_text())
+    (tmp_path / "report.json").write_text(text := text_of(report))
+    for node in old["shapes"][0]["nodes"]:
+        for gpu in (gpu for gpu in node["gpus"] if gpu["mark"] == "not checked"):
+            gpu["mark"] = "out" if node["unusable"] else "not sampled"
+
+    assert is_within(old | {"format_version": stored.FORMAT_VERSION}, json.loads(text))
+    assert stored.load(tmp_path) == report
+    assert (report.faults, report.site.limits) == ([], None)
 
 
 def test_what_is_written_is_still_the_format_of_the_newest_sample(sample_file):
     newest = sample_file.with_name(f"report-v{stored.FORMAT_VERSION}.json")
-    assert json.loads(stored.dumps(stored.load(newest))) == json.loads(newest.read_text())
+    assert json.loads(text_of(stored.load(newest))) == json.loads(newest.read_text())
+
+
+def test_a_device_is_refused_unread():
+    with pytest.raises(BadInput, match="/dev/zero is a device"):
+        stored.load(Path("/dev/zero"))
+
+
+def test_a_file_past_the_limit_is_refused_unread(tmp_path):
+    with (tmp_path / "report.json").open("wb") as file:
+        file.truncate(stored.MAX_BYTES + 1)
+    with pytest.raises(BadInput, match="the limit is 1 GiB"):
+        stored.load(tmp_path)
 
 
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [
-        (lambda data: data.update(format_version=3, checks=0), "format version 3.*Upgrade"),
-        (lambda data: data.update(format_version=2), "damaged: report has no user"),
-        (lambda data: data.update(format_version="1"), 'format_version cannot be "1"'),
+        (lambda data: data.update(format_version=4, checks=0), "format version 4.*Upgrade"),
+        (lambda data: data.update(format_version=2), "damaged: it has no user"),
+        (lambda data: data.update(format_version="1"), "damaged: .*got `str`.*format_version"),
         (lambda data: data.update(format_version=0), "no format version 0"),
         (lambda data: data.pop("format"), "not a report"),
-        (lambda data: data.pop("problems"), "damaged: report has no problems"),
-        (lambda data: data.update(seconds=float("nan")), "seconds cannot be NaN"),
-        (lambda data: data["checks"][1].update(outcome="ok"), r'checks\[1\].outcome cannot be "ok'),
+        (lambda data: data.pop("problems"), "damaged: it has no problems"),
+        (lambda data: data.update(seconds=float("nan")), "is damaged"),
+        (lambda data: data["checks"][1].update(outcome="ok"), r"'ok'.*checks\[1\].outcome"),
         (lambda data: data["checks"].append(data["checks"][0]), "lists a check twice"),
         (lambda data: data.update(verdict="passed"), "does not follow from its checks"),
     ],

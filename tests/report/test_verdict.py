@@ -1,8 +1,12 @@
 """How a run ends. These tests are marked as checks, and need no cluster."""
 
 import os
+import re
 
 import pytest
+
+from atf.errors import BadInput
+from atf.report import folder, metrics
 
 MARKED = "import os, signal, pytest, atf\npytestmark = pytest.mark.atf\n"
 THREE = MARKED + "def test_a(): pass\ndef test_b(): {}\ndef test_c(): pass\n"
@@ -39,20 +43,22 @@ def test_verdict_tells_all_outcomes_apart_by_subject(run_pytest, mode):
     heading, *lines = run.verdict_lines
     assert f"sandbox, Slurm {run.report.slurm_version} =" in heading
     assert lines == [
+        "Wrong: this did not hold: 50 == 5",
+        "  Check:    test_wrong",
+        "  Next:     The cause is not known. The check's commands and jobs' records may show it.",
+        "Could not check:",
+        "  nodes are busy (2 checks)",
+        "  the clean-up failed (1 check)",
         "subject  right  wrong  known defect  not applicable  could not check",
         "my site      1      1             2               -                3",
         "shard        -      -             -               2                -",
-        "Wrong:",
-        "  assert 50 == 5 (test_wrong)",
-        "Could not check:",
-        "  2 x nodes are busy",
-        "  1 x the clean-up failed",
         "Not applicable:",
-        "  2 x no node with shards",
+        "  no node with shards (2 checks)",
         "Known defects met: share-exceeds-gpu",
         f"Report: {run.folder}/report.html",
         "atf: FAILED: 1 right, 1 wrong, 2 known defect, 2 not applicable, 3 could not check",
     ]
+    assert run.output.splitlines()[-1] == lines[-1]  # pytest would say that 4 have failed
     counts = [run.junit.get(name) for name in ("tests", "failures", "errors", "skipped")]
     assert (run.status, counts) == (1, ["9", "1", "3", "4"])
     # A user may write the two sides the other way round.
@@ -88,7 +94,7 @@ def test_a_run_that_is_cut_short_is_never_green(run_pytest, mode, body, outcomes
 def test_a_collection_error_is_never_green(run_pytest, mode):
     modules = {"test_it": THREE.format("pass"), "test_broken": "import absent"}
     run = run_pytest(mode, "--continue-on-collection-errors", **modules)
-    assert run.verdict_lines[-1] == "atf: INCOMPLETE: 3 right"
+    assert run.verdict_lines[-1].startswith("atf: INCOMPLETE: test_broken.py could not be")
     assert run.report.problems == [
         "test_broken.py could not be collected: ModuleNotFoundError: No module named 'absent'"
     ]
@@ -145,11 +151,27 @@ def test_listing_tests_gives_no_verdict_and_writes_no_report(run_pytest):
 
 
 @pytest.mark.parametrize(
-    ("folder", "complaint"), [("", "needs a folder"), ("test_it.py", "it is not a folder")]
+    ("name", "complaint"), [("", "needs a folder"), ("test_it.py", "it is not a folder")]
 )
-def test_a_bad_folder_is_refused_before_any_test(run_pytest, folder, complaint):
-    run = run_pytest(f"--atf-report={folder}", test_it=THREE.format("pass"))
+def test_a_bad_folder_is_refused_before_any_test(run_pytest, name, complaint):
+    run = run_pytest(f"--atf-report={name}", test_it=THREE.format("pass"))
     assert (run.status, complaint in run.output) == (pytest.ExitCode.USAGE_ERROR, True)
+
+
+@pytest.mark.parametrize("name", ["report.html", "report.json", "junit.xml", "atf.prom"])
+def test_a_file_that_is_not_ours_is_left_alone(tmp_path, sample, name):
+    (tmp_path / name).write_text("my own")
+    write = folder.write if name != "atf.prom" else lambda it, at: metrics.write(it, at / name)
+    with pytest.raises(BadInput, match=f"{name}.* is not atf's"):
+        write(sample, tmp_path)
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {name: "my own"}
+
+
+def test_control_characters_are_spelled_out_in_full_output_too(run_pytest):
+    body = r"print('\x1b]0;title\x07'); pytest.fail('\x1b[2J\x1b[8m')"
+    run = run_pytest("-v", "--color=yes", test_it=THREE.format(body))
+    assert not re.search("\x1b(]|.2J|.8m)|\x07", run.output)
+    assert (r"\x1b]0;title\x07" in run.output, "\x1b[31m" in run.output) == (True, True)
 
 
 def test_no_secret_or_unrelated_variable_is_recorded(run_pytest):
