@@ -169,7 +169,7 @@ def _add_cluster(seen: Seen, item: pytest.Item, provider: Provider, history: His
     if seen.stops_run and not clusters.is_attached:
         return
     seen.remarks[:0] = provider.inventory.remarks
-    seen.node_faults = dict(getattr(provider, "node_faults", {}))
+    seen.node_faults = dict(provider.node_faults)
     if (shape_id := grid.shape_id(provider)) not in described:
         seen.shape = grid.describe(provider)
         described.add(shape_id)
