@@ -1,6 +1,6 @@
 """Real NVIDIA cards are what Slurm says of them. Skipped where there is no card to ask.
 
-Each look at a card also checks that it computes, and that it is what site.toml demands.
+Each look at a card also checks that it is empty, healthy, and what site.toml demands.
 """
 
 import pytest
@@ -8,6 +8,7 @@ import pytest
 from atf import NotApplicable, Refused, needs
 from atf.errors import Forbidden
 from atf.gpu.inspection import Cards, binds_to_sockets
+from atf.rules.cards.promises import trespass
 
 from .support import case
 
@@ -22,9 +23,9 @@ def ask(cluster, node):
 
     def ask(*jobs, **options):
         __tracebackhide__ = True
-        grants = cards.check(*jobs, **options)
+        looks = cards.check(*jobs, **options)
         cards.require(node)
-        return grants
+        return looks
 
     return ask
 
@@ -38,11 +39,11 @@ def ask(cluster, node):
     ],
 )
 def test_job_computes_on_as_many_cards_as_it_was_granted(cluster, node, ask, gres):
-    """The driver shows a job one card for each of its GPUs, and each computes rightly."""
+    """The driver shows a job the very cards that it was granted, and each computes rightly."""
     job = cluster.srun(gres=gres, node=node, ntasks=1)
 
-    (grant,) = ask(job)
-    assert len(grant.gpus) >= int(gres.partition(":")[2])  # more where nodes are given whole
+    (look,) = ask(job)
+    assert len(look.gpus) >= int(gres.partition(":")[2])  # more where nodes are given whole
 
 
 @needs(gpus=2, jobs=2)
@@ -59,15 +60,15 @@ def test_card_is_of_the_type_that_slurm_calls_it(cluster, node, ask):
     """Where a type names a model, as a100 does, a job of that type gets a card of that model."""
     for name in node.gpu_types:
         job = cluster.srun(gres=f"gpu:{name}:1", node=node)
-        (grant,) = ask(job)
-        assert name in [node.gpus[index].type for index in grant.gpus]
+        (look,) = ask(job)
+        assert name in [node.gpus[index].type for index in look.gpus]
         job.release()
 
 
 def test_job_reaches_only_its_own_cards(cluster, node, ask):
     """A confined job that ignores its variables finds no other card. Unconfined is a warning."""
     job = cluster.srun(gres="gpu:1", node=node)
-    ask(job, reach=True)
+    (look,) = ask(job, reach=True)
 
     if len(node.gpus) == 1:
         job.release()
@@ -75,7 +76,9 @@ def test_job_reaches_only_its_own_cards(cluster, node, ask):
             without_gpu = cluster.srun(node=node).started()
         except (Forbidden, Refused):
             raise NotApplicable(f"{node} has one GPU, and takes no job without it") from None
-        ask(without_gpu, reach=True)
+        (look,) = ask(without_gpu, reach=True)
+    if trespass(look):
+        raise NotApplicable("jobs are not confined, and can reach each other's cards")
 
 
 @needs(
@@ -87,4 +90,6 @@ def test_task_runs_on_the_socket_of_its_card(cluster, node, ask):
     options = {"gres": "gpu:1", "gres_flags": "enforce-binding", "ntasks": 1, "node": node}
     count = min(len(node.gpus), node.max_jobs // node.sockets)
 
-    ask(*[cluster.srun(**options).started() for _ in range(count)], sockets=True)
+    looks = ask(*[cluster.srun(**options).started() for _ in range(count)], sockets=True)
+    if not all(look.socket_of for look in looks):
+        raise NotApplicable(f"jobs on {node} cannot see which socket a card is on")

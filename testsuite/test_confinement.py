@@ -1,8 +1,7 @@
 """With task/cgroup and ConstrainDevices=yes, the kernel keeps a job to its own GPUs."""
 
 from atf import NotApplicable, needs
-from atf.gpu.asking import finish
-from atf.gpu.inspection import device_files, files_that_open
+from atf.jobs.devices import finish, readable_files, survey
 
 pytestmark = needs(
     gpus=2, having={"task/cgroup and ConstrainDevices=yes": lambda node: node.confines_devices}
@@ -12,12 +11,12 @@ pytestmark = needs(
 def check_confined(task, devices):
     """The task opens the files of these GPUs, and no other's. Returns the files that it cannot."""
     __tracebackhide__ = True
-    node, files = task.node, set(finish(device_files(task)))
+    node, files = task.node, set(finish(survey(task)).minors)
     if len(files) < len(node.gpus):
         raise NotApplicable(
             f"{node} shows {len(files)} device files for {len(node.gpus)} GPUs, as with MIG"
         )
-    opened = finish(files_that_open(task))
+    opened = finish(readable_files(task))
     if all(gpu.file for gpu in node.gpus):
         assert opened == {node.gpus[index].file for index in devices}
     # AutoDetect does not tell which file is which GPU, and may leave out a display's card.

@@ -6,7 +6,7 @@ from . import test_every_node as every_node
 
 pytestmark = pytest.mark.smoke
 
-cards = every_node.cards
+cards, orphans = every_node.cards, every_node.orphans
 test_node_of_each_kind_gives_out_its_devices = (
     every_node.test_every_device_of_every_node_is_given_out_and_shown
 )

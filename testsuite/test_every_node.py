@@ -3,23 +3,23 @@
 With --atf-free-gpus it is each GPU that is free now.
 """
 
-import time
-
 import pytest
 
-from atf import NotApplicable, Wrong
-from atf.gpu import promises
+from atf import CouldNotCheck, NotApplicable, Wrong
+from atf.cluster import limits
+from atf.gpu import health, inspection
 from atf.gpu.asking import together
-from atf.gpu.inspection import Cards, binds_to_sockets, device_files, files_that_open
+from atf.gpu.inspection import Cards, binds_to_sockets
+from atf.gpu.orphan import Orphan, survivors
+from atf.jobs import devices
+from atf.rules.cards import names, promises, risks
 from atf.slurm.gres import SHARED
 
+from .each_gpu import Shares, briefly_until
 from .rounds import trouble_of
 from .support import all_gpus, due, seen
 
 pytestmark = pytest.mark.atf_every_node
-
-# After this, a step that has not begun is worth the queries that tell why.
-SLOW_STEP_SECONDS = 20
 
 
 @pytest.fixture
@@ -36,8 +36,39 @@ def test_every_gpu_node_takes_jobs(cluster, records):
     assert list(filter(None, troubles.values())) == []
 
 
-def a_task_per_gpu(node, gpus):
-    numbers = range(len(gpus)) if node.confines_devices else gpus
+def a_job_of(count, node, record, cluster):
+    """With room for a probe on each GPU, as far as those GPUs' part of the node allows."""
+    request, group = {"gres": f"gpu:{count}"}, devices.demands(cluster, node)
+    megabytes = inspection.MEGABYTES_OF_THE_REST + count * inspection.MEGABYTES_PER_PROBE
+    if group and group.health:
+        megabytes += health.MEGABYTES
+        request["time"] = 2 + group.health_seconds // 60
+    limit = min(
+        node.memory * count // len(node.gpus),
+        node.memory - record.number("AllocMem") or node.memory,
+        *(limits.amount(node, name) or node.memory for name in ("MaxMemPerCPU", "MaxMemPerNode")),
+    )
+    is_set = any(name.startswith("mem") for name in cluster.provider.site.job_options)
+    return (
+        request if is_set or not node.tracks_memory else {**request, "mem": min(megabytes, limit)}
+    )
+
+
+def binds_by_node_index(node, task):
+    """map_gpu counts a confined job's own GPUs, unless the node names devices by UUID."""
+    if not node.confines_devices:
+        return True
+    flags, listed = node.gres_flags("gpu"), task.listed(task.device_variable)
+    has_slices = any(map(names.names_a_slice, node.gpu_types))
+    if has_slices or any(name.startswith("MIG-") for name in listed):
+        return node.version >= (23, 11, 4)
+    is_flagged = not "".join(listed).isdecimal() if flags is None else "env_uuid" in flags
+    return is_flagged and node.supports("Flags=env_uuid")
+
+
+def a_task_per_gpu(job, node):
+    gpus = job.allocation.gpus
+    numbers = gpus if binds_by_node_index(node, job.task) else range(len(gpus))
     return {
         "gres": f"gpu:{len(gpus)}",
         "gpu_bind": len(gpus) > 1 and "map_gpu:" + ",".join(map(str, numbers)),
@@ -45,12 +76,6 @@ def a_task_per_gpu(node, gpus):
         "overcommit": True,
         "mem": 0,
     }
-
-
-def briefly_until(condition):
-    deadline = time.monotonic() + SLOW_STEP_SECONDS
-    while not condition() and time.monotonic() < deadline:
-        yield
 
 
 def complaints_by_variables(task, gpu):
@@ -62,7 +87,7 @@ def complaints_by_variables(task, gpu):
 
 def complaints_by_files(tasks):
     """Without File=, nothing tells which GPU a confined task has: only that it is its own."""
-    opened = yield from together([files_that_open(task) for task in tasks])
+    opened = yield from together([devices.readable_files(task) for task in tasks])
     listed = [task.listed(task.device_variable) for task in tasks]
     views = list(zip(listed, map(sorted, opened), strict=True))
     return [
@@ -72,9 +97,59 @@ def complaints_by_files(tasks):
     ]
 
 
-def test_every_device_of_every_node_is_given_out_and_shown(cluster, wanted, rounds, cards):
-    """On each node, one job has all GPUs, and each of its tasks computes on a different one."""
-    observed = cluster.history.observed
+def judge_cards(rounds, looks):
+    for each in promises.violations(looks):
+        rounds.blame(each.holds[0].node, each.gpus, each.complaint)
+    for look in looks:
+        rounds.judge(look.node, *look.gpus, [])
+
+
+def ask_the_site(cluster, rounds, node, job):
+    group = devices.demands(cluster, node)
+    if not (group and group.health):
+        return
+    result = yield from health.run(job, group.health, group.health_seconds)
+    cluster.history.observed.health[node.name] = result
+    if not health.has_result(result):
+        raise CouldNotCheck(health.in_words(result))
+    if result.exit_code:
+        rounds.blame(node, result.gpus, health.in_words(result))
+
+
+@pytest.fixture
+def orphans():
+    """By node, the process that its job leaves behind."""
+    left = {}
+    yield left
+    for orphan in left.values():
+        orphan.end()
+
+
+def judge_orphans(cluster, rounds, orphans):
+    try:
+        cluster.group.finish()
+        alive = survivors(list(orphans.values()))
+    except CouldNotCheck as error:
+        for node in orphans:
+            rounds.could_not_check(node, error)
+        return
+    for node in (node for node, orphan in orphans.items() if orphan in alive):
+        text = (
+            "a process that a job left behind still runs after the job has ended, and could keep "
+            f"a card from the next job. ProctrackType is {node.config.get('proctracktype')}: only "
+            "proctrack/cgroup finds a process that has left its parent."
+        )
+        # A slurmd that is not root's cannot have cgroups.
+        if node.has_setting("SlurmdUser", "root(0)"):
+            rounds.blame(node, [], text)
+        elif text not in cluster.history.observed.warnings:
+            cluster.history.observed.warnings.append(text)
+
+
+def test_every_device_of_every_node_is_given_out_and_shown(
+    cluster, records, wanted, rounds, cards, orphans
+):
+    """On each node, one job has all GPUs. Each is the granted card, is empty, and computes."""
 
     def look(node, job):
         gpus = job.allocation.gpus
@@ -84,37 +159,45 @@ def test_every_device_of_every_node_is_given_out_and_shown(cluster, wanted, roun
         if odd := sorted(set(job.devices) ^ set(gpus)):
             rounds.blame(node, odd, f"the batch script shows {list(job.devices)}")
         is_opaque = len(gpus) > 1 and node.confines_devices and not all(g.file for g in node.gpus)
-        step = job.step(**a_task_per_gpu(node, gpus))
-        yield from device_files(job.task)  # while srun starts
-        has_cards = cards.may_ask(node)
-        if not (has_cards or is_opaque):
+        step = job.step(**a_task_per_gpu(job, node))
+        try:
+            yield from look_at_the_tasks(node, job, step, is_opaque)
+        finally:
+            step.dismiss()
+        # Slurm takes seconds to end a job that still has a step.
+        yield from briefly_until(lambda: step.srun.has_ended)
+        yield from ask_the_site(cluster, rounds, node, job)
+
+    def look_at_the_tasks(node, job, step, is_opaque):
+        yield from devices.survey(job.task)  # while srun starts
+        if has_cards := cards.may_ask(node):
+            orphans[node] = Orphan(job)
+            yield from orphans[node].leave()
+        elif not is_opaque:
             step.dismiss()  # its tasks have only to report
         yield from briefly_until(lambda: step.has_settled)
-        tasks = dict(zip(gpus, step.tasks, strict=True))
+        tasks = dict(zip(job.allocation.gpus, step.tasks, strict=True))
         if is_opaque:
             cluster.history.holds.remove(*step.holds)  # no rule could judge it
             complaints = yield from complaints_by_files(step.tasks)
         else:
             complaints = [complaints_by_variables(task, gpu) for gpu, task in tasks.items()]
-        faults = dict(zip(gpus, complaints, strict=True))
+        faults = dict(zip(tasks, complaints, strict=True))
         # A task that is shown another GPU would say nothing about this one.
-        asked = [gpu for gpu in gpus if has_cards and not faults[gpu]]
-        works = [cards.ask("its task", tasks[gpu], (gpu,)) for gpu in asked]
-        grants = list(filter(None, (yield from together(works))))
-        for grant in grants:
-            faults[grant.gpus[0]] += cards.gpu_faults(grant)
-        for one, other, uuid in promises.twins(grants):
-            for (gpu,), (twin,) in ((one.gpus, other.gpus), (other.gpus, one.gpus)):
-                faults[gpu].append(f"it is the same card as GPU {twin}, {uuid}")
+        works = [
+            cards.ask(step, tasks[gpu], (gpu,)) for gpu in tasks if has_cards and not faults[gpu]
+        ]
+        looks = yield from together(works, inspection.probes_at_once(job.allocation.memory))
+        judge_cards(rounds, list(filter(None, looks)))
         for gpu, texts in faults.items():
             rounds.judge(node, gpu, texts)
-        step.dismiss()
-        # Slurm takes seconds to end a job that still has a step.
-        yield from briefly_until(lambda: step.srun.has_ended)
 
-    rounds.visit({node: {"gres": f"gpu:{count}"} for node, count in wanted.items() if count}, look)
+    requests = {n: a_job_of(count, n, records[n], cluster) for n, count in wanted.items() if count}
+    rounds.visit(requests, look)
 
-    observed.warnings += promises.odd_ones(observed.cards, cluster.nodes)
+    if orphans:
+        judge_orphans(cluster, rounds, orphans)
+    cluster.history.observed.warnings += risks.odd_ones(cards.looks)
     rounds.conclude()
 
 
@@ -125,12 +208,12 @@ def in_words(share):
     return words if share["shards"] is None else f"{words} with {share['shards']} shards"
 
 
-def test_every_node_gives_out_its_shares(cluster, records, wanted, rounds, cards):
-    """On each node that shares its GPUs, a job sees its share, and MPS holds it to that."""
+def test_every_node_gives_out_its_shares(request, cluster, records, wanted, rounds, cards):
+    """On each GPU that is shared, a job sees its share, and MPS holds it to that."""
     sharing = [node for node in wanted if node.sharing and not node.is_given_whole]
     if not sharing:
         raise NotApplicable("no node with MPS or shards among those selected")
-    if cluster.provider.site.free_gpus:  # a newcomer may make the site's Prolog restart MPS
+    if rounds.only_free:  # a newcomer may make the site's Prolog restart MPS
         in_use = {n for n in sharing for g in records[n].gres_used if g.name in SHARED and g.count}
         sharing = [node for node in sharing if wanted[node] and node not in in_use]
     half = {node: max(1, node.shares_per_gpu(node.sharing) // 2) for node in sharing}
@@ -143,13 +226,16 @@ def test_every_node_gives_out_its_shares(cluster, records, wanted, rounds, cards
                 node, [gpu], f"its job sees {in_words(seen(job))}, not {in_words(expected)}"
             )
             return
-        grant = yield from cards.ask(str(job), job.task, (gpu,))
-        if grant and (faults := list(promises.mps_faults(grant))):
-            rounds.blame(node, [], *faults)
-        else:
-            rounds.judge(node, gpu, cards.gpu_faults(grant) if grant else [])
+        if answer := (yield from cards.ask(job, job.task, (gpu,))):
+            judge_cards(rounds, [answer])
+        rounds.judge(node, gpu, [])
 
-    rounds.visit({node: {"gres": f"{node.sharing}:{half[node]}"} for node in sharing}, look)
+    shares = Shares(cluster, rounds, {n: f"{n.sharing}:{half[n]}" for n in sharing}, look)
+    shares.try_one_gpu()
+    if request.node.get_closest_marker("atf_every_node"):  # the smoke tests make do with one
+        # A shard has no daemon, so without a card one GPU is like another.
+        others = [node for node in sharing if node.sharing == "mps" or devices.has_cards(node)]
+        shares.try_the_other_gpus({node: records[node] for node in others}, wanted)
     rounds.conclude()
 
 
@@ -158,18 +244,17 @@ def test_every_node_keeps_a_job_to_its_card(cluster, wanted, rounds, cards):
     nodes = [node for node in wanted if len(node.gpus) > 1 and not node.is_given_whole]
     if not nodes:
         raise NotApplicable("no node that gives out one of several GPUs among those selected")
+    unconfined = set()
 
     def look(node, job):
-        (gpu,) = job.allocation.gpus
-        if not (grant := (yield from cards.ask(str(job), job.task, (gpu,), reach=True))):
-            cards.require(node)
-        faults = list(cards.reach_faults(grant))
-        if job.request.has("gres-flags") and not (faults or grant.sight.failure):
-            faults += yield from cards.socket_faults(job.task, grant)
-        for fault in faults:
-            rounds.blame(node, [], fault)
-        if not faults:
-            rounds.judge(node, gpu, cards.gpu_faults(grant))
+        is_bound = job.request.has("gres-flags")
+        answer = yield from cards.ask(
+            job, job.task, job.allocation.gpus, reach=True, sockets=is_bound
+        )
+        cards.require(node)
+        judge_cards(rounds, [answer])
+        if promises.trespass(answer):
+            unconfined.add(node)
 
     requests = {}
     for node in filter(wanted.get, nodes):
@@ -181,3 +266,5 @@ def test_every_node_keeps_a_job_to_its_card(cluster, wanted, rounds, cards):
             requests[node] = {"gres": "gpu:1", "gres_flags": binding}
     rounds.visit(requests, look)
     rounds.conclude()
+    if unconfined == {answer.node for answer in cards.looks}:
+        raise NotApplicable("jobs are not confined, and can reach each other's cards")

@@ -9,9 +9,9 @@ from atf import needs
 from atf.cluster.polling import ticks
 from atf.errors import CouldNotCheck, NotApplicable
 from atf.gpu.inside import LOAD_SECONDS, Inside, rates
-from atf.gpu.promises import PAIR
 from atf.gpu.sizes import MIB
 from atf.probe.probe import OCCUPIED
+from atf.rules.cards.mps import PAIR
 
 pytestmark = pytest.mark.atf_real_gpus
 

@@ -8,7 +8,7 @@ import os
 import pytest
 
 from atf import Refused, needs
-from atf.gpu.inspection import Cards
+from atf.jobs.devices import finish, survey, why_not_asked
 
 from .share_checks import check_third_step_waits, share_checks
 from .support import EVEN_SHARES, EVERY_GPU_SHARED, NO_STEP, TWO_SHARES, case, due, sandbox_of, seen
@@ -22,6 +22,18 @@ def whole(node):
     return node.shares_per_gpu("mps")
 
 
+def check_cards(cluster, *holders):
+    """Where there are cards, the driver must agree with Slurm."""
+    __tracebackhide__ = True
+    tasks = [task for holder in holders for task in holder.tasks]
+    for task in tasks:
+        finish(survey(task))
+    if None in [why_not_asked(cluster, task.node) for task in tasks]:
+        from atf.gpu.inspection import Cards  # a run without cards loads none of that
+
+        Cards(cluster).check(*holders)
+
+
 # The smoke tests' order spreads the other jobs between the three that wait for a scheduler's tick.
 @pytest.mark.smoke
 def test_job_of_a_whole_gpu_sees_its_device_at_100_percent(cluster, node, whole):
@@ -31,7 +43,7 @@ def test_job_of_a_whole_gpu_sees_its_device_at_100_percent(cluster, node, whole)
     assert job.task.node == node
     assert list(job.allocation.shares.values()) == [whole]
     assert seen(job) == due(whole, job, node)
-    Cards(cluster).check(job)
+    check_cards(cluster, job)
 
 
 @pytest.mark.smoke
@@ -45,7 +57,7 @@ def test_two_node_job_has_the_right_device_and_percentage_on_each(cluster, nodes
     assert {task.node: seen(task) for task in job.tasks} == {
         node: due(whole, job, node) for node in nodes
     }
-    Cards(cluster).check(job)
+    check_cards(cluster, job)
 
 
 def check_whole_step_then_two_halves(cluster, job, node, whole):
@@ -58,7 +70,7 @@ def check_whole_step_then_two_halves(cluster, job, node, whole):
         steps = [job.step(gres=f"mps:{half}", cpus=node.threads, overlap=overlap) for _ in "ab"]
         assert [seen(step) for step in steps] == [due(half, job, node)] * 2
         if not overlap:
-            Cards(cluster).check(*steps)
+            check_cards(cluster, *steps)
         for step in steps:
             step.release()
 
@@ -118,7 +130,7 @@ def test_gpu_job_and_mps_job_run_at_once_on_different_devices(cluster, node, who
     assert (gpu_job.devices, gpu_job.percentage) == (gpu_job.allocation.gpus, None)
     assert seen(mps_job) == due(whole, mps_job, node)
     assert len({*gpu_job.devices, *mps_job.devices}) == 2
-    Cards(cluster).check(gpu_job, mps_job)
+    check_cards(cluster, gpu_job, mps_job)
 
 
 class TestShares(share_checks("mps")):

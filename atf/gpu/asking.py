@@ -6,14 +6,16 @@ import json
 import os
 import re
 import shutil
+import signal
 import time
-from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from atf.cluster.polling import ticks
 from atf.errors import BadInput, CouldNotCheck
+from atf.jobs.devices import Waiting
+from atf.rules.cards.look import Process, Seen, Sight, State
 from atf.slurm.commands import COMMAND_TIMEOUT
 
 if TYPE_CHECKING:
@@ -23,9 +25,6 @@ PROBE = Path(__file__).parents[1] / "probe" / "probe.py"
 SECONDS_VARIABLE = "ATF_PROBE_SECONDS"
 
 _T = TypeVar("_T")
-Waiting = Generator[None, None, _T]
-"""Work that yields whenever it waits for a node, so that one loop can serve many nodes."""
-
 # Red Hat's systems have a Python of their own where they have no other.
 _LAUNCH = """
 for python in python3 /usr/libexec/platform-python; do
@@ -40,72 +39,24 @@ fi
 exec nvidia-smi -L
 """
 _LISTED = re.compile(r"(?m)^(?:GPU \d+: (.+?)|\s+(MIG \S+) +Device +\d+:) \(UUID: (\S+)\)")
-_NOT_FOUND = 127
+_NOT_FOUND, _KILLED = 127, 128 + signal.SIGKILL
 
 
-@dataclass(frozen=True)
-class Seen:
-    """A card or MIG slice. Without Python on the node, only its UUID and name are known."""
-
-    uuid: str
-    name: str
-    megabytes: int = 0
-    multiprocessors: int | None = None
-    """As many as the task may use: under MPS, its share of them."""
-    is_mps_client: bool | None = None
-    near_cpus: str | None = None
-    fault: str | None = None
-    """Why it did not compute rightly."""
-
-    def __str__(self) -> str:
-        return f"{self.name} ({self.uuid})"
+class NoProbe(CouldNotCheck):
+    """A node has nothing that could ask a card."""
 
 
-@dataclass(frozen=True)
-class Sight:
-    """What the driver shows one task."""
-
-    cards: Sequence[Seen] = ()
-    reach: Sequence[Seen] | None = None
-    """What it finds by ignoring its variables and MPS, if that was asked."""
-    failure: str | None = None
-    driver: str = ""
-    cpus: Sequence[int] = ()
-    pipes: str = ""
-    has_computed: bool = True
-
-
-def finish(work: Waiting[_T]) -> _T:
-    for _ in ticks(float("inf")):
-        try:
-            next(work)
-        except StopIteration as end:
-            result: _T = end.value
-            return result
-    raise AssertionError("unreachable")
-
-
-def together(works: Sequence[Waiting[_T]]) -> Waiting[list[_T]]:
+def together(works: Sequence[Waiting[_T]], at_once: int | None = None) -> Waiting[list[_T]]:
     results: dict[int, _T] = {}
     while True:
-        for index, work in enumerate(works):
+        for index in [index for index in range(len(works)) if index not in results][:at_once]:
             try:
-                if index not in results:
-                    next(work)
+                next(works[index])
             except StopIteration as end:
                 results[index] = end.value
         if len(results) == len(works):
             return [results[index] for index in range(len(works))]
         yield
-
-
-def output_of(task: Task, argv: Sequence[str]) -> Waiting[str]:
-    command, deadline = task.spawn(argv), time.monotonic() + COMMAND_TIMEOUT
-    while not command.has_ended:
-        if time.monotonic() > deadline:
-            raise CouldNotCheck(f"{task} ran no command in {COMMAND_TIMEOUT:.0f} s")
-        yield
-    return command.stdout
 
 
 def time_limit() -> float:
@@ -124,7 +75,7 @@ def probe_command(folder: Path, seconds: float, *questions: str) -> list[str]:
 
 
 def answers(task: Task, folder: Path, *questions: str) -> Waiting[dict[str, Any]]:
-    """By question, with `failed` if the driver gave none."""
+    """By question, with `QUESTION failed` where the driver gave none."""
     seconds = time_limit()
     command = task.spawn(probe_command(folder, seconds, *questions))
     begun, hung = time.monotonic(), f"the driver did not answer in {seconds:g} s"
@@ -132,28 +83,36 @@ def answers(task: Task, folder: Path, *questions: str) -> Waiting[dict[str, Any]
         waited = time.monotonic() - begun
         if waited > seconds and command.stdout.startswith("no python"):  # nvidia-smi has no limit
             command.terminate()
-            return {"failed": hung}
+            return {"listing failed": hung}
         if waited > seconds + COMMAND_TIMEOUT:
             command.terminate()
             raise CouldNotCheck(f"the probe in {task} did not end in {waited:.0f} s")
         yield
     result = command.wait()
+    found = parse_answers(result.stdout)
+    if "killed" in found or result.exit_code == _KILLED:
+        number = found.get("killed", signal.SIGKILL.value)
+        raise CouldNotCheck(
+            f"the probe in {task} was killed by signal {number}, "
+            "which says nothing about a card. Signal 9 is most often the job's memory limit: "
+            "--atf-job-option=--mem=2G raises it."
+        )
     said = (result.stderr.strip() or result.stdout.strip() or "it said nothing").splitlines()[-1]
     if result.stdout.startswith("no python"):
         if result.exit_code == _NOT_FOUND:
             raise NoProbe(f"{task} has neither python3 nor nvidia-smi")
-        is_answer = result.ok or "No devices" in result.stdout
-        return {"listing": result.stdout} if is_answer else {"failed": f"nvidia-smi says: {said}"}
-    found = parse_answers(result.stdout)
-    if found.get("hung"):
-        return {"failed": hung, **found}
-    if "failed" not in found and any(each.partition("=")[0] not in found for each in questions):
+        if result.ok or "No devices" in result.stdout:
+            return {"listing": result.stdout}
+        return {"listing failed": f"nvidia-smi says: {said}"}
+    names = [question.partition("=")[0] for question in questions]
+    missing = [name for name in names if not {name, f"{name} failed"} & found.keys()]
+    if "hung" in found:
+        return {**found, **{f"{name} failed": hung for name in missing}}
+    if missing or "done" not in found or "Traceback" in result.stderr:
         raise CouldNotCheck(f"the probe failed in {task}: {said}")
+    if found.get("has_address_limit") and "OUT_OF_MEMORY" in result.stdout:
+        raise CouldNotCheck(f"{task} has a limit on its address space, and CUDA needs more")
     return found
-
-
-class NoProbe(CouldNotCheck):
-    """A node has nothing that could ask a card."""
 
 
 def parse_answers(output: str) -> dict[str, Any]:
@@ -162,17 +121,51 @@ def parse_answers(output: str) -> dict[str, Any]:
     return {key: value for line in lines for key, value in json.loads(line).items()}
 
 
-def look(task: Task, folder: Path, granted: int, *, reach: bool) -> Waiting[Sight]:
-    questions = [f"cards={granted}", "host"] * bool(granted) + ["reach"] * reach
-    found = yield from answers(task, folder, *questions)
+def before_cuda(task: Task, folder: Path, *, reach: bool) -> Waiting[Sight]:
+    """What the kernel and NVML show. Without Python on the node, that is all there is."""
+    found = yield from answers(task, folder, "host", "states")
     if "listing" in found:
         return parse_listing(found["listing"], task.env.get("CUDA_VISIBLE_DEVICES"), reach=reach)
+    if "listing failed" in found:
+        return Sight(failure=found["listing failed"], has_computed=False)
+    host, states = found.get("host", {}), parse_states(found.get("states"))
+    uuids = {int(minor): uuid for minor, uuid in host.get("uuids", {}).items()}
+    uuids |= {s.minor: s.uuid for s in states or () if s.minor is not None and not s.is_slice}
     return Sight(
-        [Seen(**card) for card in found.get("cards", ())],
-        [Seen(**card) for card in found["reach"]] if "reach" in found else None,
-        # Once its own cards have answered, a failure is that of some other card on the node.
-        None if "cards" in found else found.get("failed"),
-        **found.get("host", {}),
+        states=states,
+        uuids=uuids,
+        nvml_failure=found.get("states failed"),
+        driver=found.get("driver") or host.get("driver", ""),
+        cpus=host.get("cpus", ()),
+        pipes=host.get("pipes", ""),
+        has_daemon=host.get("has_daemon", False),
+    )
+
+
+def parse_states(answer: list[dict[str, Any]] | None) -> list[State] | None:
+    if answer is None:
+        return None
+    return [
+        State(**{**each, "processes": [Process(**process) for process in each["processes"]]})
+        for each in answer
+    ]
+
+
+def through_cuda(
+    task: Task, folder: Path, sight: Sight, count: int, granted: Sequence[str], *, reach: bool
+) -> Waiting[Sight]:
+    """Adds what CUDA shows. Of the cards that are known not to be the task's, none computes."""
+    questions = ["=".join(["cards", str(count), *granted])] * bool(count) + ["reach"] * reach
+    if count and (sight.has_daemon or task.percentage):
+        questions.append("=".join(["outside_mps", *granted]))
+    found = yield from answers(task, folder, *questions)
+    return replace(
+        sight,
+        cards=[Seen(**card) for card in found.get("cards", ())],
+        outside_mps=[Seen(**card) for card in found.get("outside_mps", ())],
+        reach=[Seen(**card) for card in found["reach"]] if "reach" in found else None,
+        is_multiuser=found.get("is_multiuser"),
+        failure=None if "cards" in found else found.get("cards failed"),
     )
 
 
@@ -194,7 +187,7 @@ def parse_listing(text: str, mask: str | None, *, reach: bool) -> Sight:
     names |= {card.uuid: card for card in usable}
     return Sight(
         usable if mask is None else [names[name] for name in mask.split(",") if name in names],
-        usable if reach else None,
+        reach=usable if reach else None,
         driver=driver[1] if driver else "",
         pipes=no_daemon[1] if no_daemon else "",
         has_computed=False,

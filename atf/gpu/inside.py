@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any
 from atf.cluster.polling import happens
 from atf.errors import BadInput, CouldNotCheck, NotApplicable
 from atf.gpu import jobload, mps, python_module
-from atf.gpu.asking import answers, finish, parse_answers, probe_command, time_limit
+from atf.gpu.asking import answers, before_cuda, parse_answers, probe_command, time_limit
 from atf.gpu.errors import DeviceFailed, NoGpu
 from atf.gpu.hold import Status
-from atf.gpu.inspection import Cards, device_files
-from atf.gpu.processes import Process
-from atf.gpu.promises import Grant
+from atf.gpu.inspection import Cards
 from atf.gpu.sizes import GIB, MIB, parse_size, show_size
+from atf.jobs.devices import Devices, finish, survey
+from atf.rules.cards.look import Look, Process, State, granted_uuids
 
 if TYPE_CHECKING:
     from atf.jobs.cluster import Cluster
@@ -53,20 +53,22 @@ class Inside:
         self.job = job
         self._cards = Cards(cluster)
         self._folder = cluster.provider.workspace.path
-        self._grant: Grant | None = None
-        finish(device_files(job.task))
+        self._look: Look | None = None
+        self._survey = finish(survey(job.task))
         self._require_cards()
+        if self._survey.devices is not Devices.NVIDIA:
+            raise NoGpu("the hardware tests know NVIDIA's cards only")
 
     def __str__(self) -> str:
         return f"{self.job} on {self.job.task.node}"
 
-    def checked(self) -> Grant:
+    def checked(self) -> Look:
         """Raises Wrong unless the job computes on its cards, and within its MPS percentage."""
-        self._grant = self._grant or next(iter(self._cards.check(self.job)), None)
+        self._look = self._look or next(iter(self._cards.check(self.job)), None)
         self._require_cards()
-        if not (self._grant and self._grant.sight.has_computed):
+        if not (self._look and self._look.sight.has_computed):
             raise NoGpu(f"{self} has no python3")
-        return self._grant
+        return self._look
 
     def computes_on(self) -> list[str]:
         """The UUIDs of the GPUs that CUDA shows, each of which has computed rightly."""
@@ -74,7 +76,7 @@ class Inside:
 
     def allocated(self) -> list[str]:
         """The UUIDs of the GPUs that the controller gave the job, found without CUDA."""
-        return self._survey()[0]
+        return sorted(state.uuid for state in self._states())
 
     def multiprocessors(self) -> tuple[int | None, int | None]:
         """How many an MPS job may use, and how many its GPU has."""
@@ -85,22 +87,18 @@ class Inside:
         """The bytes that the job gets when it tries to pass its cap, and that cap."""
         (uuid,) = self.computes_on()
         cap = self._cap(uuid)
-        free = next((card["free"] for card in self._ask("usage") if card["uuid"] == uuid), None)
-        if (free or 0) < cap + GIB:
+        if (self._states()[0].free or 0) < cap + GIB:
             raise CouldNotCheck(f"the GPU has too little free to exceed a cap of {show_size(cap)}")
         return self._ask(f"allocate={cap + 1}"), cap
 
     def usage(self) -> Usage:
-        uuids, visible = self._survey()
-        cards = [card for card in visible if card["uuid"] in uuids]
-        if len(cards) < len(uuids) or any(card["used"] is None for card in cards):
-            raise CouldNotCheck(f"NVML does not show {self} the use of {', '.join(uuids)}")
-        everybody = [Process(**process) for card in cards for process in card["processes"]]
+        states = self._states()
+        everybody = [process for state in states for process in state.processes]
         of_services = sum(process.memory or 0 for process in everybody if process.is_service)
         return Usage(
-            uuids,
+            sorted(state.uuid for state in states),
             [process for process in everybody if not process.is_service],
-            sum(card["used"] for card in cards) - of_services,
+            sum(state.used or 0 for state in states) - of_services,
         )
 
     @contextmanager
@@ -123,32 +121,29 @@ class Inside:
         happens(lambda: parse_answers(command.stdout) or command.has_ended, time_limit())
         found = parse_answers(command.stdout)
         if "occupy" not in found:
-            raise DeviceFailed(f"in {self}, {found.get('failed', 'the driver does not answer')}")
+            raise DeviceFailed(
+                f"in {self}, {found.get('occupy failed', 'the driver does not answer')}"
+            )
         return int(found["occupy"])
 
-    def _survey(self) -> tuple[list[str], list[dict[str, Any]]]:
-        """The UUIDs of the job's GPUs, and all cards that NVML shows it."""
-        node = self.job.task.node
-        assert node
-        gpus = [node.gpus[index] for index in self.job.allocation.devices]
-        files = [gpu.file for gpu in gpus if gpu.file]
-        cards = self._ask("usage")
-        if any(card["is_partitioned"] for card in cards):
+    def _states(self) -> list[State]:
+        """Those of the cards that the controller gave the job."""
+        task, gpus = self.job.task, self.job.allocation.devices
+        sight = finish(before_cuda(task, self._folder, reach=False))
+        if not sight.has_computed:
+            raise NoGpu(f"{self} has no python3")
+        if sight.states is None:
+            raise DeviceFailed(f"in {self}, {sight.nvml_failure or 'NVML cannot be loaded'}")
+        if any(state.is_partitioned for state in sight.states):
             raise NotApplicable("MIG is on, and the hardware tests know whole cards only")
-        if len(files) == len(gpus):
-            minors = self.job.task.run(["stat", "-L", "-c", "%T", "--", *files]).stdout.split()
-            by_minor = {f"{card['minor']:x}": card["uuid"] for card in cards}
-            uuids = [by_minor.get(minor, f"no GPU of minor number {minor}") for minor in minors]
-        elif len(cards) == len(gpus):  # a cgroup hides all others, or there are none
-            uuids = [card["uuid"] for card in cards]
-        elif len(cards) == len(node.gpus) and len(node.gpu_types) <= 1:
-            uuids = [cards[gpu.index]["uuid"] for gpu in gpus]
-        else:
+        uuids = granted_uuids(task, gpus, self._survey.minors, sight) or ()
+        states = [s for s in sight.states if s.uuid in uuids and s.used is not None]
+        if len(states) < len(gpus):
             raise CouldNotCheck(
-                f"cannot tell which of the {len(cards)} cards {self} was given: "
+                f"cannot tell which of the {len(sight.states)} cards {self} was given: "
                 "that takes a gres.conf that can be read here and names their files"
             )
-        return sorted(uuids), cards
+        return states
 
     def _cap(self, uuid: str) -> int:
         """From the job's variable, as in `0=1G,1=512M`, or else from the daemon's default."""
@@ -176,12 +171,10 @@ class Inside:
             raise NoGpu(str(error)) from None
 
     def _ask(self, question: str) -> Any:
-        found = finish(answers(self.job.task, self._folder, question))
-        if "failed" in found:
-            raise DeviceFailed(f"in {self}, {found['failed']}")
-        if "listing" in found:
-            raise NoGpu(f"{self} has no python3")
-        return found[question.partition("=")[0]]
+        found, name = finish(answers(self.job.task, self._folder, question)), question.split("=")[0]
+        if name not in found:
+            raise DeviceFailed(f"in {self}, {found.get(f'{name} failed')}")
+        return found[name]
 
 
 class Running:

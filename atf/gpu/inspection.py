@@ -1,49 +1,38 @@
-"""Asks the cards behind a test's tasks, judges what they say, and records it for the report."""
+"""Asks the cards behind a test's tasks, and enters their answers into its history."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
-from weakref import WeakKeyDictionary
 
 from atf.cluster.node import Node
-from atf.conf.expectations import GpuCounts, Group, Names
 from atf.errors import CouldNotCheck, NotApplicable, Wrong
-from atf.gpu import asking, files, promises
-from atf.gpu.asking import NoProbe, Waiting, finish, output_of, together
-from atf.gpu.promises import Grant
+from atf.gpu import amd, asking
+from atf.gpu.asking import NoProbe, together
+from atf.jobs import devices
+from atf.jobs.devices import Devices, Waiting, finish, output_of
+from atf.rules.cards import mps, promises, risks
+from atf.rules.cards.look import Look, Sight, granted_uuids
 from atf.rules.observations import Card
+from atf.rules.violation import Rule
 
 if TYPE_CHECKING:
     from atf.jobs.cluster import Cluster
     from atf.jobs.job_or_step import JobOrStep
     from atf.jobs.task import Task
 
+# A probe is charged 46 MiB by a cgroup, and counts 140 where Slurm adds up resident sizes.
+MEGABYTES_PER_PROBE, MEGABYTES_OF_THE_REST = 160, 96
+
 _T = TypeVar("_T")
-_NO_DEMANDS = Group(Names(), GpuCounts())
-_NO_PROBE = "that have neither python3 nor nvidia-smi"
 # What a neighbour can do to a share of a card: take all memory, or keep MPS for another user.
 _CROWDED = re.compile("OUT_OF_MEMORY|not answer|MPS_|UNAVAILABLE")
 _SOCKETS = "grep -H . /sys/devices/system/cpu/cpu[0-9]*/topology/physical_package_id"
-
-# A run looks at each node's files once, so that stand-ins cost next to nothing.
-_files: WeakKeyDictionary[Node, dict[str, int]] = WeakKeyDictionary()
-_why_not: WeakKeyDictionary[Node, str | None] = WeakKeyDictionary()
-
-
-def device_files(task: Task) -> Waiting[list[str]]:
-    """The files of the GPUs of the task's node, also where gres.conf names none."""
-    node = _node_of(task)
-    if node not in _files:
-        _files[node] = files.parse_survey((yield from output_of(task, files.survey_command(node))))
-        _why_not[node] = files.why_no_card(node, _files[node])
-    return list(_files[node])
-
-
-def files_that_open(task: Task) -> Waiting[set[str]]:
-    command = files.opening_command((yield from device_files(task)))
-    return set((yield from output_of(task, command)).splitlines())
+# The driver frees the memory of the job before a moment after its processes have ended.
+_FREEING_SECONDS = 2
 
 
 def binds_to_sockets(node: Node) -> bool:
@@ -54,164 +43,190 @@ def binds_to_sockets(node: Node) -> bool:
     return pins and node.sockets > 1 and any(item.sockets for item in node.record.gres)
 
 
+def probes_at_once(megabytes: int) -> int | None:
+    """How many fit into a job's memory. None where Slurm does not count memory."""
+    room = (megabytes - MEGABYTES_OF_THE_REST) // MEGABYTES_PER_PROBE
+    return max(1, room) if megabytes else None
+
+
 class Cards:
     """The cards as one test sees them."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._observed = cluster.history.observed
+        self.looks: list[Look] = []
+        self._folder = cluster.provider.workspace.path
 
-    def check(self, *holders: JobOrStep, reach: bool = False, sockets: bool = False) -> list[Grant]:
+    def check(self, *holders: JobOrStep, reach: bool = False, sockets: bool = False) -> list[Look]:
         """Raises Wrong unless all tasks of these jobs or steps have the cards they were granted.
 
         Returns nothing for a task whose cards cannot be asked, and has the verdict say so.
         """
         __tracebackhide__ = True
-        asked = [(holder, task) for holder in holders for task in holder.tasks]
-        works = [self.ask(str(holder), task, task.devices, reach=reach) for holder, task in asked]
-        found = zip(asked, finish(together(works)), strict=True)
-        grants = [(task, grant) for (_, task), grant in found if grant]
-        faults = []
-        for task, grant in grants:
-            texts, of_the_gpu = list(promises.mps_faults(grant)), self.gpu_faults(grant)
-            if of_the_gpu and len(grant.gpus) == 1 and not texts:
-                self._observed.is_right[grant.node.name, grant.gpus[0]] = False
-            texts += of_the_gpu
-            texts += self.reach_faults(grant) if reach else []
-            texts += finish(self.socket_faults(task, grant)) if sockets else []
-            where = (
-                f"{grant.node} GPU {','.join(map(str, grant.gpus))}" if grant.gpus else grant.node
-            )
-            faults += [f"{where}: {text}" for text in texts]
-        faults += [
-            f"{one.node}: {one.who} and {other.who} have different GPUs, but the same card {uuid}"
-            for one, other, uuid in promises.twins([grant for _, grant in grants])
+        works = [
+            self.ask(holder, task, task.devices, reach=reach, sockets=sockets)
+            for holder in holders
+            for task in holder.tasks
         ]
-        if faults:
-            raise Wrong("\n".join(faults))
-        return [grant for _, grant in grants]
+        looks = list(filter(None, finish(together(works))))
+        if violations := promises.violations(looks):
+            for each in violations:
+                self._observed.blamed.add(each.holds[0].node.name)
+                if len(each.gpus) == 1:
+                    self._observed.is_right[each.holds[0].node.name, each.gpus[0]] = False
+            raise Wrong("\n".join(dict.fromkeys(each.text for each in violations)))
+        return looks
 
     def require(self, node: Node) -> None:
         """Skips the test if the node is known to have no card that could be asked."""
-        if not self.may_ask(node):
-            raise NotApplicable(_not_asked(node))
+        if why := devices.why_not_asked(self._cluster, node):
+            raise NotApplicable(why)
 
     def may_ask(self, node: Node) -> bool:
         """False once the node is known to have no card to ask. Wrong, if site.toml wants one."""
-        if not _why_not.get(node):
-            return True
-        _add(self._observed.remarks, _not_asked(node))
-        group = self._demands(node)
-        if group.real_cards or group.model or group.min_driver or group.mps_enforced:
-            raise Wrong(f"{node} is expected to have real cards, but {_not_asked(node)}")
-        if group.confinement and not node.confines_devices:
-            raise Wrong(f"{node} is expected to confine jobs, but lacks ConstrainDevices=yes")
-        return False
+        return not devices.why_not_asked(self._cluster, node)
 
     def ask(
-        self, who: str, task: Task, gpus: tuple[int, ...], *, reach: bool = False
-    ) -> Waiting[Grant | None]:
-        node = _node_of(task)
-        yield from device_files(task)
+        self,
+        holder: JobOrStep,
+        task: Task,
+        gpus: tuple[int, ...],
+        *,
+        reach: bool = False,
+        sockets: bool = False,
+    ) -> Waiting[Look | None]:
+        """`gpus` are those that the task has by Slurm's account."""
+        survey = yield from devices.survey(task)
+        hold = next(hold for hold in holder.holds if hold.node is task.node)
+        node = hold.node
         if not self.may_ask(node):
             return None
-        folder, reach = self._cluster.provider.workspace.path, reach or bool(task.percentage)
+        self._learn_types(node, gpus)
+        who = str(holder) if len(holder.tasks) == 1 else f"task {task.rank} of {holder}"
+        look = Look(who, hold, task, gpus, None, Sight(), devices.demands(self._cluster, node))
         try:
-            sight = yield from asking.look(task, folder, len(gpus), reach=reach)
+            if survey.devices is Devices.NVIDIA:
+                look = yield from self._ask_nvidia(look, task, reach=reach)
+            elif sight := (yield from amd.look(task, reach=reach)):
+                granted = granted_uuids(task, gpus, survey.minors, sight)
+                look = replace(look, granted=granted, sight=sight)
+                _add(self._observed.warnings, risks.stacked_variables(look))
+            else:
+                survey.devices = Devices.NO_ROCM
         except NoProbe:
-            _why_not[node] = _NO_PROBE
-            self.may_ask(node)
+            survey.devices = Devices.NO_PROBE
+        if not self.may_ask(node):
             return None
-        grant = Grant(who, node, gpus, task.percentage, sight)
-        self._record(grant)
-        if troubles := "; ".join(promises.card_faults(grant)):
-            may_be_crowded = (task.percentage or task.shards) and _CROWDED.search(troubles)
-            if may_be_crowded and self._cluster.group.visitors([node.name]):
-                raise CouldNotCheck(f"{who} shares {node} with other people's jobs, and {troubles}")
-        elif gpus and not any(promises.mps_faults(grant)):
-            self._note_gaps(grant, reach=reach)
-        return grant
+        if sockets and not any(promises.of_one(look)):
+            look = replace(look, socket_of=(yield from _sockets(task, look)))
+            if not look.socket_of:
+                _add(self._observed.remarks, ["some jobs cannot see which socket a card is on"])
+        self._enter(look, reach=reach)
+        return look
 
-    def gpu_faults(self, grant: Grant) -> list[str]:
-        """Evidence about the granted GPUs themselves."""
-        if not grant.gpus:
-            return []
-        return [
-            *promises.card_faults(grant),
-            *promises.grant_faults(grant),
-            *promises.unmet_demands(grant, self._demands(grant.node)),
-        ]
-
-    def reach_faults(self, grant: Grant) -> Iterator[str]:
-        """Reaching other cards is wrong where confinement is promised, and a risk elsewhere."""
-        node = grant.node
-        if not (count := promises.trespass(grant)):
-            return
-        cure = "TaskPlugin=task/cgroup in slurm.conf and ConstrainDevices=yes in cgroup.conf"
-        if node.confines_devices or self._demands(node).confinement:
-            yield (
-                f"{grant.who} should be confined, but by ignoring CUDA_VISIBLE_DEVICES it can open "
-                f"{count} card{'s' * (count > 1)} that it was not granted. Confinement takes "
-                f"{cure}, and every card's file in gres.conf."
-            )
-        else:
-            _add(
-                self._observed.warnings,
-                "jobs are not confined: by ignoring CUDA_VISIBLE_DEVICES, a job can reach cards "
-                f"that it was not granted. Set {cure}.",
-            )
-
-    def socket_faults(self, task: Task, grant: Grant) -> Waiting[list[str]]:
-        listing = yield from output_of(task, ["sh", "-c", _SOCKETS])
-        socket_of = {int(c): int(s) for c, s in re.findall(r"cpu(\d+)/.*:(-?\d+)", listing)}
-        sight = grant.sight
-        if (
-            sight.cpus
-            and set(sight.cpus) <= set(socket_of)
-            and all(c.near_cpus for c in sight.cards)
-        ):
-            return list(promises.socket_faults(grant, socket_of))
-        raise NotApplicable(f"jobs on {grant.node} cannot see which socket a card is on")
-
-    def _demands(self, node: Node) -> Group:
-        expect = self._cluster.provider.site.expect
-        return (expect and expect.group_of(node.name)) or _NO_DEMANDS
-
-    def _note_gaps(self, grant: Grant, *, reach: bool) -> None:
-        """What could not be seen must not pass for right."""
-        node, sight, group = grant.node, grant.sight, self._demands(grant.node)
-        if reach and sight.reach is None:
-            raise CouldNotCheck(f"the driver of {node} fails when it is asked about all its cards")
-        if group.min_driver and not sight.driver:
-            raise CouldNotCheck(f"{grant.who} cannot tell the version of {node}'s driver")
+    def _ask_nvidia(self, look: Look, task: Task, *, reach: bool) -> Waiting[Look]:
+        minors, begun = (yield from devices.survey(task)).minors, time.monotonic()
+        while True:
+            sight = yield from asking.before_cuda(task, self._folder, reach=reach)
+            look = replace(look, granted=granted_uuids(task, look.gpus, minors, sight), sight=sight)
+            if not any(promises.leftovers(look)) or time.monotonic() - begun > _FREEING_SECONDS:
+                break
+            yield from _pause(_FREEING_SECONDS / 4)
         if not sight.has_computed:
-            _add(self._observed.remarks, "without python3, nvidia-smi only listed the cards")
-        if grant.percentage and not grant.is_measured:
-            gap = "no MPS percentage was measured on MIG slices or on nodes without python3"
-            if group.mps_enforced:
-                raise CouldNotCheck(f"{node} is expected to enforce MPS, but {gap}")
-            _add(self._observed.remarks, gap)
+            return look
+        count, granted = len(look.gpus), look.granted or ()
+        sight = yield from asking.through_cuda(
+            task, self._folder, sight, count, granted, reach=reach
+        )
+        return replace(look, sight=sight)
 
-    def _record(self, grant: Grant) -> None:
-        sight = grant.sight
-        if len(sight.cards) > len(grant.gpus):
-            return
-        # CUDA's order of several cards need not be Slurm's.
-        gpu = grant.gpus[0] if len(grant.gpus) == 1 else None
-        for seen in map(grant.whole, sight.cards):
-            card = Card(grant.node.name, gpu, seen.uuid, seen.name, seen.megabytes, sight.driver)
-            _add(self._observed.cards, card)
+    def _learn_types(self, node: Node, gpus: tuple[int, ...]) -> None:
+        if not all(map(node.is_type_known, gpus)):
+            in_use = self._cluster.provider.look_at([node.name], anew=True)[node.name].gres_used
+            for item in in_use:
+                if item.name == "gpu" and item.type:
+                    node.learn_types(dict.fromkeys(item.indices, item.type))
+
+    def _enter(self, look: Look, *, reach: bool) -> None:
+        node, sight, faults = look.node, look.sight, list(promises.of_one(look))
+        troubles = "; ".join(filter(None, (sight.failure, *(card.fault for card in sight.cards))))
+        may_be_crowded = look.gpus and not look.is_whole and _CROWDED.search(troubles)
+        if may_be_crowded and self._cluster.group.visitors([node.name]):
+            raise CouldNotCheck(
+                f"{look.who} shares {node} with other people's jobs, and {troubles}"
+            )
+        self.looks.append(look)
+        _add(self._observed.warnings, risks.warnings(look))
+        _add(self._observed.remarks, risks.remarks(look))
+        if not any(each.rule is Rule.GRANTED_CARD for each in faults):
+            for seen in map(look.whole, sight.cards):
+                gpus = look.gpus_behind(seen.uuid)
+                gpu = gpus[0] if len(gpus) == 1 else None
+                card = Card(node.name, gpu, seen.uuid, seen.name, seen.megabytes, sight.driver)
+                _add(self._observed.cards, [card])
+        if not faults:
+            _add(self._observed.remarks, _gaps(look, reach=reach))
 
 
-def _node_of(task: Task) -> Node:
-    assert task.node, "salloc's shell runs on no node"
-    return task.node
+def _gaps(look: Look, *, reach: bool) -> Iterable[str]:
+    """What could not be seen must not pass for right. Raises where the check depends on it."""
+    node, sight, group = look.node, look.sight, look.demands
+    if reach and sight.reach is None:
+        raise CouldNotCheck(f"the driver of {node} fails when it is asked about all its cards")
+    if not look.gpus:
+        return
+    if sight.nvml_failure:
+        raise CouldNotCheck(f"{look.who} cannot ask NVML on {node}: {sight.nvml_failure}")
+    if group and group.min_driver and not sight.driver:
+        raise CouldNotCheck(f"{look.who} cannot tell the version of {node}'s driver")
+    if sight.on_node is not None:
+        yield "AMD's cards were counted and identified from the kernel, and none computed"
+    elif not sight.has_computed:
+        yield "without python3, nvidia-smi only listed the cards"
+    elif sight.states is None:
+        yield "without libnvidia-ml.so.1, no card was asked whether it is empty and healthy"
+    elif look.is_whole and any(state.used is None for state in look.states):
+        yield "some cards do not tell jobs whether they are empty"
+    if look.granted is None and sight.states is not None:
+        yield (
+            "it is unknown whether jobs got the very cards that they were granted: "
+            "that takes File= in a gres.conf that can be read here"
+        )
+    if (
+        reach
+        and sight.states is None
+        and any(card.is_slice for card in sight.cards)
+        and sight.has_computed
+    ):
+        raise CouldNotCheck(f"without NVML, {look.who} cannot tell which MIG slices it can open")
+    if look.view.percentage and not look.is_measured:
+        gap = "no MPS percentage was measured where CUDA cannot be asked without the daemon"
+        if group and group.mps_enforced:
+            raise CouldNotCheck(f"{node} is expected to enforce MPS, but {gap}")
+        yield gap
+    if mps.is_client(look) and sight.is_multiuser is None and not mps.has_its_own_daemon(look):
+        gap = "jobs cannot see in /proc whether the MPS daemon serves several users at once"
+        if group and group.mps_multiuser:
+            raise CouldNotCheck(f"site.toml demands mps_multiuser of {node}, but {gap}")
+        yield gap
 
 
-def _not_asked(node: Node) -> str:
-    return f"no card was asked on nodes {_why_not[node]}"
+def _sockets(task: Task, look: Look) -> Waiting[dict[int, int]]:
+    listing = yield from output_of(task, ["sh", "-c", _SOCKETS])
+    socket_of = {int(c): int(s) for c, s in re.findall(r"cpu(\d+)/.*:(-?\d+)", listing)}
+    cpus, cards = set(look.sight.cpus), look.sight.cards
+    is_told = cpus and cpus <= set(socket_of) and all(card.near_cpus for card in cards)
+    return socket_of if is_told else {}
 
 
-def _add(items: list[_T], item: _T) -> None:
-    if item not in items:
-        items.append(item)
+def _pause(seconds: float) -> Waiting[None]:
+    until = time.monotonic() + seconds
+    while time.monotonic() < until:
+        yield
+
+
+def _add(items: list[_T], new: Iterable[_T]) -> None:
+    for item in new:
+        if item not in items:
+            items.append(item)

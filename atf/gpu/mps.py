@@ -22,9 +22,9 @@ import psutil
 
 from atf.errors import CouldNotCheck
 from atf.gpu import python_module
+from atf.slurm.environment import PIPES
 
 CONTROL = "nvidia-cuda-mps-control"
-PIPES = "CUDA_MPS_PIPE_DIRECTORY"
 CAP = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"
 
 _START_SECONDS = 10.0

@@ -11,9 +11,7 @@ import psutil
 
 from atf.gpu.nvml import Card
 from atf.gpu.users import user_name
-
-# They sit on a card on behalf of others. An MPS server's clients are listed for themselves.
-_SERVICES = ("nvidia-cuda-mps-server", "Xorg")
+from atf.probe import SERVICES
 
 _STEP_DAEMON = re.compile(rb"slurmstepd\S*: \[(\d+)\.")
 _JOB_CGROUP = re.compile(rb"slurm\S*/job_(\d+)(?:/|$)", re.MULTILINE)
@@ -31,7 +29,7 @@ class Process:
 
     @property
     def is_service(self) -> bool:
-        return self.name in _SERVICES
+        return self.name in SERVICES
 
 
 def processes_on(card: Card) -> list[Process]:

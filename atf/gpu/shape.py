@@ -20,7 +20,7 @@ from atf.gpu.ledger import Ledger
 from atf.gpu.nvml import Card
 from atf.gpu.sizes import MIB
 from atf.probe.probe import NO_DAEMON
-from atf.slurm.environment import PERCENTAGE
+from atf.slurm.environment import PERCENTAGE, PIPES
 
 _SHARES = {"mps": 100, "shard": 4}
 _SMALLEST_CAP = 1024
@@ -52,7 +52,7 @@ def real_shape(sharing: str | None) -> Iterator[Shape]:
             [_node(cards, sharing)],
             scripts={"TaskProlog": "\n".join([*prolog, "fi"])},
             # Other jobs must not find a daemon, least of all the machine's own.
-            environment={"CUDA_DEVICE_ORDER": "PCI_BUS_ID", mps.PIPES: NO_DAEMON},
+            environment={"CUDA_DEVICE_ORDER": "PCI_BUS_ID", PIPES: NO_DAEMON},
         )
 
 
@@ -61,12 +61,14 @@ def _visible() -> Collection[str]:
     """Asked of another process, so that this one becomes nobody's MPS client."""
     argv = ["python3", "-IS", str(PROBE), str(time_limit()), "cards=0"]
     path = os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])
-    environment = {**os.environ, "PATH": path, mps.PIPES: NO_DAEMON}
+    environment = {**os.environ, "PATH": path, PIPES: NO_DAEMON}
     found = parse_answers(
         subprocess.run(argv, env=environment, capture_output=True, text=True).stdout
     )
     if "cards" not in found:
-        raise DeviceFailed(f"on this machine, {found.get('failed', 'the driver does not answer')}")
+        raise DeviceFailed(
+            f"on this machine, {found.get('cards failed', 'the driver does not answer')}"
+        )
     if not found["cards"]:
         raise NoDevice("the NVIDIA driver shows no GPU; see CUDA_VISIBLE_DEVICES")
     return {card["uuid"] for card in found["cards"]}
@@ -99,7 +101,7 @@ def _join_daemon(pipes: Path, cards: Sequence[Card]) -> list[str]:
     """What a careful site does for an MPS job: name the daemon, and cap memory by the share."""
     memory = min(card.memory()[1] or 0 for card in cards) // MIB
     return [
-        f"echo export {mps.PIPES}={pipes}",
+        f"echo export {PIPES}={pipes}",
         f"cap=$(({memory} * {PERCENTAGE} / 100))",
         f"echo export {mps.CAP}=0=$((cap > {_SMALLEST_CAP} ? cap : {_SMALLEST_CAP}))M",
     ]

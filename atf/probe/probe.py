@@ -1,13 +1,16 @@
-"""Asks NVIDIA's driver what this process has: `probe.py SECONDS QUESTION[=NUMBER]...`.
+"""Asks NVIDIA's driver what this process has: `probe.py SECONDS QUESTION[=WORD]...`.
 
 It runs on a node's own Python, from 3.6 on, with the standard library alone. Each question is put
 by a process of its own, since a sick card hangs its caller. Each line of output is a JSON object
 of answers by question. A later answer replaces an earlier one, which says how far a hung one came.
+`QUESTION failed` says why there is none, and `killed` that a signal from outside ended the probe.
 """
 
 import ctypes
 import json
 import os
+import pwd
+import resource
 import signal
 import sys
 import time
@@ -24,6 +27,11 @@ OCCUPIED = 192 << 20
 _CHUNK = 64 << 20
 _NO_DEVICE = 100
 _MULTIPROCESSORS, _MPS_ENABLED = 16, 133
+_COMPUTE_MODES = {0: "DEFAULT", 2: "PROHIBITED", 3: "EXCLUSIVE_PROCESS"}
+_UNCORRECTED, _SINCE_RESET = 1, 0
+_MEMORY_V2 = 2 << 24 | 40  # the version and the size of its structure
+_MOST_SLICES = 8
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
 _BLOCKS, _THREADS = 64, 256
 # values[i] = values[i] * values[i] + i. The driver compiles it for whatever card it has.
 _KERNEL = b"""
@@ -75,6 +83,15 @@ class Library:
         result = kind()
         self(function, byref(result), *arguments)
         return result
+
+    def numbers(self, count: int, function: str, *arguments: object) -> "list[Any]":
+        """What a function of NVML writes to its last arguments. None where the card cannot say."""
+        results = [c_uint64() for _ in range(count)]
+        try:
+            self(function, *arguments, *map(byref, results))
+        except Failed:
+            return [None] * count
+        return [result.value for result in results]
 
 
 def text_from(call: "Callable[[Any], None]") -> str:
@@ -147,11 +164,13 @@ def compute(cuda: Library, device: int) -> None:
         raise Failed(f"{wrong} of {len(due)} results are wrong")
 
 
-def cards(granted: int) -> "Iterator[object]":
-    """The cards that it is shown. Each computes, unless there are more than are its own."""
+def cards(count: str, *granted: str) -> "Iterator[object]":
+    """The cards that it is shown. Each computes, unless it may be somebody else's."""
     cuda, devices = start_cuda()
     found = [describe(cuda, device) for device in devices]
-    for index, card in enumerate(found if len(found) <= granted else []):
+    for index, card in enumerate(found if len(found) <= int(count) else []):
+        if granted and card["uuid"] not in granted:
+            continue
         card["fault"] = "it does not answer"
         yield found
         try:
@@ -160,85 +179,169 @@ def cards(granted: int) -> "Iterator[object]":
         except Failed as failure:
             card["fault"] = str(failure)
     yield found
+    if any(card["is_mps_client"] is not False for card in found):
+        say("is_multiuser", is_multiuser())
 
 
-def reach() -> "Iterator[object]":
+def reach(*only: str) -> "Iterator[object]":
     """The cards that it finds by ignoring its variables and any MPS daemon. None is used."""
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    if only:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(only)
     os.environ["CUDA_MPS_PIPE_DIRECTORY"] = NO_DAEMON
     cuda, devices = start_cuda()
     yield [describe(cuda, device) for device in devices]
 
 
-def allocate(wanted: int) -> "Iterator[object]":
+def allocate(wanted: str) -> "Iterator[object]":
     """How many of these bytes the first card grants."""
     cuda, devices = start_cuda()
     enter(cuda, devices[0])
     granted = 0
-    while granted < wanted and optional(cuda.get, c_uint64, "cuMemAlloc_v2", c_size_t(_CHUNK)):
+    while granted < int(wanted) and optional(cuda.get, c_uint64, "cuMemAlloc_v2", c_size_t(_CHUNK)):
         granted += _CHUNK
     yield granted
 
 
-def occupy(seconds: int) -> "Iterator[object]":
+def occupy(seconds: str) -> "Iterator[object]":
     """Holds some memory on each card, under the process id that it answers with."""
     cuda, devices = start_cuda()
     for device in devices:
         enter(cuda, device)
         cuda.get(c_uint64, "cuMemAlloc_v2", c_size_t(OCCUPIED))
     yield os.getpid()
-    time.sleep(seconds)
+    time.sleep(int(seconds))
+
+
+def pipes() -> str:
+    return os.environ.get("CUDA_MPS_PIPE_DIRECTORY") or "/tmp/nvidia-mps"
+
+
+def fields(path: str) -> "dict[str, str]":
+    """A file of `name: value` lines, as /proc has them. Empty if it cannot be read."""
+    pairs = (line.partition(":") for line in (optional(read, path) or "").splitlines())
+    return {name: value.strip() for name, _, value in pairs}
+
+
+def is_multiuser() -> "bool | None":
+    """From the command line of the daemon or of its server. Under hidepid only ours shows."""
+    daemon = optional(read, f"{pipes()}/nvidia-cuda-mps-control.pid")
+    answers = set()
+    for pid in filter(str.isdigit, os.listdir("/proc")):  # noqa: PTH208
+        if optional(read, f"/proc/{pid}/comm") == "nvidia-cuda-mps":
+            words = (optional(read, f"/proc/{pid}/cmdline") or "").split("\0")
+            is_ours = daemon in (None, pid, fields(f"/proc/{pid}/status").get("PPid"))
+            if is_ours and words[0]:
+                answers.add(any(word == "-M" or "-multiuser-server" in word for word in words))
+    return answers.pop() if len(answers) == 1 else None
 
 
 def host() -> "Iterator[object]":
-    """The driver's version, the task's CPUs, and where it looks for an MPS daemon."""
-    nvml = optional(start_nvml)
-    version = nvml and optional(text_from, lambda t: nvml("nvmlSystemGetDriverVersion", t, len(t)))
+    """What the node shows without a library."""
+    folder = "/proc/driver/nvidia/gpus"
+    found = [fields(f"{folder}/{bus}/information") for bus in optional(os.listdir, folder) or ()]
     yield {
-        "driver": version or optional(read, "/sys/module/nvidia/version") or "",
+        "driver": optional(read, "/sys/module/nvidia/version") or "",
         "cpus": sorted(os.sched_getaffinity(0)),
-        "pipes": os.environ.get("CUDA_MPS_PIPE_DIRECTORY") or "/tmp/nvidia-mps",
+        "pipes": pipes(),
+        "has_daemon": os.access(f"{pipes()}/control", os.F_OK),
+        # The UUID of a card that nothing has opened yet is all question marks.
+        "uuids": {
+            card["Device Minor"]: card["GPU UUID"]
+            for card in found
+            if "Device Minor" in card and "?" not in card.get("GPU UUID", "?")
+        },
     }
 
 
-def usage() -> "Iterator[object]":
-    """Each whole card that NVML shows: its device file's number, its memory and its processes."""
-    nvml, count = start_nvml(), c_uint()
-    nvml("nvmlDeviceGetCount_v2", byref(count))
-    yield list(filter(None, (optional(use_of, nvml, index) for index in range(count.value))))
-
-
-def start_nvml() -> Library:
-    nvml = Library("libnvidia-ml.so.1")
+def states() -> "Iterator[object]":
+    """What each card and MIG slice that it may open says of itself. This makes no context."""
+    nvml = optional(Library, "libnvidia-ml.so.1")
+    if not nvml:
+        yield None
+        return
     nvml("nvmlInit_v2")
-    return nvml
+    say("driver", optional(text_from, lambda t: nvml("nvmlSystemGetDriverVersion", t, len(t))))
+    (count,) = nvml.numbers(1, "nvmlDeviceGetCount_v2")
+    yield [each for index in range(count or 0) for each in optional(states_of, nvml, index) or ()]
 
 
-def use_of(nvml: Library, index: int) -> "dict[str, Any]":
-    card, minor, mig, memory = c_void_p(), c_uint(), c_uint(), (c_uint64 * 3)()
+def states_of(nvml: Library, index: int) -> "list[dict[str, Any]]":
+    card = c_void_p()
     nvml("nvmlDeviceGetHandleByIndex_v2", index, byref(card))
-    nvml("nvmlDeviceGetMinorNumber", card, byref(minor))
-    optional(nvml, "nvmlDeviceGetMigMode", card, byref(mig), byref(c_uint()))
-    optional(nvml, "nvmlDeviceGetMemoryInfo", card, memory)
+
+    def number(what: str, *arguments: object) -> "Any":
+        return nvml.numbers(1, f"nvmlDeviceGet{what}", card, *arguments)[0]
+
+    _, _, is_pending, has_failed = nvml.numbers(4, "nvmlDeviceGetRemappedRows", card)
+    is_partitioned = bool(nvml.numbers(2, "nvmlDeviceGetMigMode", card)[0])
+    of_the_card = {
+        "minor": number("MinorNumber"),
+        "compute_mode": _COMPUTE_MODES.get(number("ComputeMode")),
+        "is_remapping_pending": is_pending and bool(is_pending),
+        "has_remapping_failed": has_failed and bool(has_failed),
+        "uncorrected_errors": number("TotalEccErrors", _UNCORRECTED, _SINCE_RESET),
+        "lanes": number("CurrPcieLinkWidth"),
+        "most_lanes": number("MaxPcieLinkWidth"),
+    }
+    slices = (number("MigDeviceHandleByIndex", n) for n in range(_MOST_SLICES * is_partitioned))
+    uses = (optional(use_of, nvml, c_void_p(each)) for each in slices if each)
+    return [
+        {**of_the_card, **use_of(nvml, card), "is_partitioned": is_partitioned},
+        *({**of_the_card, **use, "is_slice": True} for use in uses if use),
+    ]
+
+
+def use_of(nvml: Library, card: c_void_p) -> "dict[str, Any]":
+    # Only the second version, from driver 510, leaves out what the driver keeps for itself.
+    new, old = (c_uint64 * 5)(_MEMORY_V2), (c_uint64 * 3)()
+    optional(nvml, "nvmlDeviceGetMemoryInfo_v2", card, new)
+    optional(nvml, "nvmlDeviceGetMemoryInfo", card, old)
+    free, used = new[3:] if new[1] else old[1:] if old[0] else (None, None)
     processes = {}
-    for kind in ("Compute", "Graphics", "MPSCompute"):
+    for kind in ("Graphics", "Compute", "MPSCompute"):
         count, rows = c_uint(1024), (c_uint64 * 3 * 1024)()  # a pid, its bytes, and its MIG slice
         optional(nvml, f"nvmlDeviceGet{kind}RunningProcesses_v2", card, byref(count), rows)
-        for pid, used in ((row[0] % 2**32, row[1]) for row in rows if row[0] % 2**32):
-            name = (optional(read, f"/proc/{pid}/cmdline") or "").split("\0")[0].split("/")[-1]
-            processes[pid] = {"pid": pid, "memory": used if used < 2**63 else None, "name": name}
+        for pid, memory in ((row[0] % 2**32, row[1]) for row in rows if row[0] % 2**32):
+            processes[pid] = {
+                "pid": pid,
+                "memory": memory if memory < 2**63 else None,
+                "is_graphics": kind == "Graphics",
+                **(optional(whose, pid) or {}),
+            }
     return {
         "uuid": text_from(lambda text: nvml("nvmlDeviceGetUUID", card, text, len(text))),
-        "minor": minor.value,
-        "is_partitioned": bool(mig.value),
-        "free": memory[1] if memory[0] else None,
-        "used": memory[2] if memory[0] else None,
+        "name": text_from(lambda text: nvml("nvmlDeviceGetName", card, text, len(text))),
+        "free": free,
+        "used": used,
         "processes": list(processes.values()),
     }
 
 
+def whose(pid: int) -> "dict[str, str]":
+    """A process's program, user and job. Never its arguments, which may hold a secret."""
+    uid = os.stat(f"/proc/{pid}").st_uid  # noqa: PTH116
+    try:
+        user = pwd.getpwuid(uid).pw_name
+    except KeyError:
+        user = f"user {uid}"
+    name = read(f"/proc/{pid}/cmdline").split("\0")[0].split(" ")[0].split("/")[-1]
+    return {"name": name, "user": user, "job": job_of(pid)}
+
+
+def job_of(pid: int) -> str:
+    """By its cgroup, or by the slurmstepd above it."""
+    job = read(f"/proc/{pid}/cgroup").partition("/job_")[2].split("/")[0].split("\n")[0]
+    while pid > 1 and not job.isdigit():
+        title = optional(read, f"/proc/{pid}/cmdline") or ""
+        job = title.partition("[")[2].partition(".")[0] if title.startswith("slurmstepd") else ""
+        pid = int(fields(f"/proc/{pid}/status").get("PPid", 0))
+    return job if job.isdigit() else ""
+
+
 QUESTIONS: "dict[str, Any]" = {
-    ask.__name__: ask for ask in (cards, reach, allocate, occupy, host, usage)
+    "outside_mps": reach,
+    **{ask.__name__: ask for ask in (cards, reach, allocate, occupy, host, states)},
 }
 
 
@@ -251,23 +354,23 @@ def put(question: str) -> int:
     pid = os.fork()
     if pid:
         return pid
-    name, *numbers = question.split("=")
+    name, *words = question.split("=")
     try:
-        for answer in QUESTIONS[name](*map(int, numbers)):
+        for answer in QUESTIONS[name](*words):
             say(name, answer)
     except Failed as failure:
-        say("failed", str(failure))
+        say(f"{name} failed", str(failure))
     sys.exit()
 
 
 def main(seconds: str, *questions: str) -> None:
     os.environ["CUDA_CACHE_DISABLE"] = "1"  # it would write to the user's home
-    children = {put(question) for question in questions}
+    children = {put(question): question.partition("=")[0] for question in questions}
 
-    def give_up(*_: object) -> None:
+    def give_up(number: int, _: object) -> None:
         for pid in children:
             os.kill(pid, signal.SIGKILL)
-        say("hung", True)
+        say("hung" if number == signal.SIGALRM else "killed", number)
         os._exit(1)  # a process that hangs in the driver may not even die
 
     signal.signal(signal.SIGALRM, give_up)
@@ -277,9 +380,15 @@ def main(seconds: str, *questions: str) -> None:
         os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
     for number in (signal.SIGALRM, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    for status in (os.waitpid(pid, 0)[1] for pid in children):
-        if os.WIFSIGNALED(status):
-            say("failed", f"the driver crashed with signal {os.WTERMSIG(status)}")
+    for pid, name in children.items():
+        status = os.waitpid(pid, 0)[1]
+        if os.WIFSIGNALED(status) and os.WTERMSIG(status) in _CRASHES:
+            say(f"{name} failed", f"the driver crashed with signal {os.WTERMSIG(status)}")
+        elif os.WIFSIGNALED(status):
+            say("killed", os.WTERMSIG(status))
+    if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+        say("has_address_limit", True)
+    say("done", True)
 
 
 if __name__ == "__main__":

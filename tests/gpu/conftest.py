@@ -14,6 +14,7 @@ from atf import NodeShape, Sandbox, Shape
 
 FAKE = Path(__file__).parent / "fake"
 ROOT = Path(__file__).parents[2]
+CONTROL = "nvidia-cuda-mps-control"
 
 
 class Machine:
@@ -78,6 +79,12 @@ class Machine:
         assert process.stdout.readline() == "\n", process.stderr.read()
         return process
 
+    def start_daemon(self, pipes, *options, **environment):
+        """An MPS daemon in the background, as a site starts it."""
+        env = {**os.environ, "CUDA_MPS_PIPE_DIRECTORY": str(pipes), **environment}
+        subprocess.run([CONTROL, "-d", *options], env=env, check=True)
+        self.processes.callback(subprocess.run, [CONTROL], input=b"quit", env=env)
+
     @staticmethod
     def eventually(condition):
         deadline = time.monotonic() + 30
@@ -134,5 +141,7 @@ def rig(_site_with_cards):
     machine.reset()
     for path in (*machine.folder.glob("*.touched"), machine.folder / "no-python"):
         path.unlink(missing_ok=True)
+    (machine.folder / "nvidia-cuda-mps-control.pid").write_text("0")
     (machine.folder / "control").write_text(json.dumps({"pid": os.getpid(), "devices": None}))
-    return machine
+    with ExitStack() as machine.processes:
+        yield machine

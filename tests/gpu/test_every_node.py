@@ -1,6 +1,7 @@
 """--atf-every-node and --atf-free-gpus, attached to a real Slurm."""
 
 import json
+import os
 import re
 import time
 
@@ -16,14 +17,17 @@ SPY = """
 import dataclasses, json, pytest
 
 @pytest.fixture(autouse=True)
-def spy(cluster):
+def spy(request, cluster):
+    if request.config.option.keyword not in request.node.name:  # -k does not reach these checks
+        pytest.skip("not selected")
     yield
     seen = cluster.history.observed
     line = {
         "right": [f"{node}:{gpu}" for (node, gpu), right in seen.is_right.items() if right],
         "wrong": [f"{node}:{gpu}" for (node, gpu), right in seen.is_right.items() if not right],
-        "busy": [f"{node}:{gpu}" for node, gpu in seen.passed_over.keys() - seen.is_right.keys()],
+        "busy": [f"{node}:{gpu}" for node, gpu in seen.passed_over],
         "cards": [f"{card.node}:{card.gpu} {card.uuid}" for card in seen.cards],
+        "health": [f"{node} {it.exit_code} {it.output}" for node, it in seen.health.items()],
         "words": seen.warnings + seen.remarks,
     }
     with open("seen.jsonl", "a") as file:
@@ -45,6 +49,7 @@ def finish(process, folder):
     lines = list(map(json.loads, (folder / "seen.jsonl").read_text().splitlines()))
     assert lines, output
     seen = {key: sorted({each for line in lines for each in line[key]}) for key in lines[0]}
+    seen["busy"] = sorted({*seen["busy"]} - {*seen["right"]})
     return status, output, seen
 
 
@@ -75,17 +80,117 @@ def test_cards_are_recorded_and_only_the_sick_one_is_blamed(rig, tmp_path):
     assert "n2 GPU 1: Fake H100 (GPU-11abcdef-0000-0000-0000-000000000001) does not comp" in output
     assert re.search(r"n3: job \d+ is no MPS client", output)
     assert [words[:44] for words in seen["words"]] == [
+        "a process that a job left behind still runs ",
         "jobs are not confined: by ignoring CUDA_VISI",
+        "jobs cannot see in /proc whether the MPS dae",
         "odd one out: n3 has the driver 535.54.03, wh",
     ]
 
 
-def test_gpus_that_are_one_card_are_both_named(rig, tmp_path):
-    rig.set(n3={"mask": "0"})
-    status, output, seen = run(rig.site, tmp_path, "--atf-every-node")
+def test_health_command_runs_in_the_job_and_its_result_is_kept(rig, tmp_path):
+    group = '[[nodes]]\nnames = "{}"\ngpus = 2\nmps = 200\nhealth = "{}"\nhealth_seconds = 1\n'
+    commands = {"n1": "echo $SLURM_JOB_GPUS", "n2": "echo 'Xid 79' >&2; exit 3", "n3": "sleep 60"}
+    text = "".join(group.format(*pair) for pair in commands.items())
+    (tmp_path / "site.toml").write_text(f"version = 1\n{text}")
+    options = ["--atf-every-node", "--atf-expect=site.toml", "-k", "every_device"]
+    status, output, seen = run(rig.site, tmp_path, *options)
 
-    assert (status, seen["wrong"]) == (1, ["n3:0", "n3:1"]), output
-    assert "n3 GPU 1: it is the same card as GPU 0" in output
+    assert (status, seen["wrong"]) == (1, ["n2:0", "n2:1"]), output
+    assert seen["health"] == ["n1 0 0,1", "n2 3 Xid 79", "n3 None "]
+    assert "could not check n3: the health command `sleep 60` did not end in 1 s" in output
+
+
+WAYS = """
+[ -n "$CUDA_MPS_ACTIVE_THREAD_PERCENTAGE" ] || exit 0
+case $SLURMD_NODENAME in
+n1) pipes=node ;;
+n2) pipes=gpu$CUDA_VISIBLE_DEVICES ;;
+n3) pipes=job$SLURM_JOB_ID ;;
+esac
+export CUDA_MPS_PIPE_DIRECTORY=${0%/*}/$pipes
+"""
+TO_THE_JOB = """
+echo export CUDA_MPS_PIPE_DIRECTORY=$CUDA_MPS_PIPE_DIRECTORY
+[ $pipes = node ] || echo export CUDA_VISIBLE_DEVICES=0
+"""
+
+
+def test_each_way_to_run_mps_passes_on_every_gpu_and_fails_on_another_card(machine, tmp_path):
+    """n1 has a daemon for the node, n2 one for each GPU, and n3 one for each job."""
+    driver = " ".join(f"{name}={os.environ[name]}" for name in ("FAKE_GPU", "PYTHONPATH", "PATH"))
+    per_job = f"[ $SLURMD_NODENAME = n3 ] || exit 0\nexport {driver}"
+    scripts = {
+        "Prolog": f"{WAYS}{per_job}\nnvidia-cuda-mps-control -d -multiuser-server",
+        "TaskProlog": WAYS + TO_THE_JOB,
+        "Epilog": f"{WAYS}{per_job}\necho quit | nvidia-cuda-mps-control",
+    }
+    lines = ["Name=gpu File={dev}/nvidia[0-1]", "Name=mps Count=200"]
+    nodes = NodeShape(count=3, gres="gpu:2,mps:200", gres_conf=lines)
+    with Sandbox(Shape((nodes,), scripts=scripts)) as site:
+        machine.start_daemon(site.path / "node", "-multiuser-server")
+        for gpu in "01":
+            machine.start_daemon(site.path / f"gpu{gpu}", CUDA_VISIBLE_DEVICES=gpu)
+        status, output, seen = run(site, tmp_path, "--atf-free-gpus", "-k", "its_shares")
+        assert (status, len(seen["right"])) == (0, 6), output
+        assert [words[:24] for words in seen["words"]] == [
+            "MPS serves one user at a",
+            "MPS serves several users",
+        ]
+
+        machine.set(mps_misplaced=True, n1={"mps_ceiling": 25, "mps_misplaced": False})
+        status, output, seen = run(site, tmp_path, "--atf-every-node", "-k", "its_shares")
+
+    assert (status, seen["wrong"]) == (1, ["n2:0", "n2:1", "n3:0", "n3:1"]), output
+    assert "has 50 percent of GPU 1, but it can use 32 of 132" in output
+    assert "numbers its own GPUs from 0: it must serve the job's GPU" in output
+
+
+def test_mig_slices_of_mixed_profiles(machine, tmp_path):
+    """Slurm numbers them card by card. Its type for the larger one is that of before 23.02.6."""
+    machine.set(slices={card: ["3g.40gb", "1g.10gb"] for card in "01"})
+    found = "".join(
+        f"h100_{profile}|6|(null)|(null)|{{dev}}/nvidia{card},{{dev}}/cap{card}{index}"
+        f"|MIG-{card}{index}abcdef-0000-0000-0000-000000000000|nvidia_gpu_env,env_uuid\n"
+        for card in "01"
+        for index, profile in enumerate(("3g.39gb", "1g.10gb"), 1)
+    )
+    nodes = NodeShape(count=1, gres="gpu:3g.39gb:2,gpu:1g.10gb:2", gres_conf=[])
+    (tmp_path / "site.toml").write_text(
+        'version = 1\n[[nodes]]\nnames = "n1"\ngpus = 4\nconfinement = true\n'
+    )
+    options = ["--atf-every-node", "--atf-expect=site.toml"]
+    with Sandbox(Shape((nodes,), files={"fake_gpus.conf": found})) as site:
+        (site.path / "gres.conf").write_text("AutoDetect=nvml\n")
+        status, output, seen = run(site, tmp_path, *options)
+        assert (seen["wrong"], len(seen["right"]), len(seen["cards"])) == ([], 4, 4), output
+        assert (status, "it can open 3 cards that it was not granted" in output) == (1, True)
+
+        machine.set(confined=True, slices={"0": ["3g.40gb", "1g.20gb"], "1": ["3g.40gb"]})
+        status, output, seen = run(site, tmp_path, *options)
+
+    assert seen["wrong"] == ["n1:1", "n1:3"], output
+    assert "no longer partitioned as Slurm was told" in output
+    assert "That slice is gone: restart slurmd" in output
+    assert "should be confined" not in output
+
+
+def test_amd_cards_are_identified_from_the_kernel(machine, tmp_path):
+    """On n2 the kernel has them in another order than their files."""
+    facts = "simd_count 1216", "drm_render_minor $minor", "unique_id $minor"
+    listing = "".join(f"echo /sys/class/kfd/kfd/topology/nodes/$n/properties:{f}; " for f in facts)
+    grep = (
+        'case "$*" in *kfd*) n=0; order="128 136"; [ $SLURMD_NODENAME = n1 ] || order="136 128"; '
+        f"for minor in $order; do n=$((n + 1)); {listing} done; exit ;; esac"
+    )
+    lines = ["Name=gpu File={dev}/renderD[128,136]"]
+    with Sandbox(Shape((NodeShape(count=2, gres="gpu:2", gres_conf=lines),))) as site:
+        status, output, seen = run(
+            site, tmp_path, "--atf-every-node", "-k", "every_device", grep=grep
+        )
+
+    assert (status, seen["wrong"]) == (1, ["n2:0", "n2:1"]), output
+    assert seen["cards"] == ["n1:0 GPU-0000000000000080", "n1:1 GPU-0000000000000088"]
+    assert any("and CUDA_VISIBLE_DEVICES, and the two stack" in words for words in seen["words"])
 
 
 @pytest.fixture(scope="module")

@@ -38,11 +38,11 @@ def test_a_sandbox_takes_the_unclaimed_gpus_however_they_are_numbered(machine):
 
 def test_faults_that_no_variable_shows_are_caught(machine):
     intruder = machine.occupy(1)
-    machine.set(mps_unreachable=True, misnumbered=True)
+    machine.set(misnumbered=True)
     selection = "(exactly and one) or (its_share and 50) or (outsider and not one)"
-    wrong_card, outsider, no_daemon = run_suite(machine, selection, "--atf-real-gpus").values()
-    assert re.match(r"failure: .*expected \['GPU-00.*seen +\['GPU-11", wrong_card, re.DOTALL)
-    assert re.match(r"failure: .*is no MPS client: .* 50 percent.* 132 of 132", no_daemon)
+    wrong_card, outsider, wrong_share = run_suite(machine, selection, "--atf-real-gpus").values()
+    assert re.match("failure: .*was granted GPU-00.*the driver gives it GPU-11", wrong_card)
+    assert re.match("failure: .*was granted GPU-00.*the driver gives it GPU-11", wrong_share)
     assert re.match(rf"failure: .*pid={intruder.pid},", outsider, re.DOTALL)
 
 

@@ -13,9 +13,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from atf.conf.conffile import printable
 from atf.errors import AtfError, BadInput, CouldNotCheck
-from atf.gpu.ledger.claims import Claim, Gpu, same_host, take, take_time, this_host
+from atf.gpu.ledger.claims import Claim, Gpu, Stored, Time, same_host, this_host
 from atf.gpu.ledger.controllers import SSH_SECONDS, find_dead, look
 from atf.gpu.ledger.folder import Folder
 from atf.gpu.users import user_name
@@ -28,6 +30,16 @@ _ATTEMPTS = 5
 
 class _NewerFormat(BadInput):
     pass
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+class _Document(_Versioned):
+    claims: list[Stored]
+    made: Time = 0
+    """Only in a report."""
 
 
 def _to_stderr(message: str) -> None:
@@ -109,7 +121,7 @@ class Ledger:
             with suppress(AtfError), self._folder(create=False) as folder:
                 data, owner = folder.read(name)
                 last = _parse(data)
-                made = take_time(last, "made")
+                made = last.made
                 if owner == os.geteuid() and 0 <= time.time() - made <= max_age:
                     return _document(_claims_in(last), made=made)
         made = time.time()
@@ -198,19 +210,19 @@ def _read_claims(folder: Folder, name: str) -> list[Claim]:
     return [replace(claim, user=user) for claim in _claims_in(_parse(data))]
 
 
-def _parse(data: bytes) -> object:
+def _parse(data: bytes) -> _Document:
     try:
-        document: object = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise BadInput(f"it is not JSON: {error}") from None
-    version = take(document, "version", int)
-    if version > VERSION:
-        raise _NewerFormat(f"its format {version} needs a newer slurm-atf")
-    return document
+        document = json.loads(data)
+        version = msgspec.convert(document, _Versioned).version
+        if version <= VERSION:
+            return msgspec.convert(document, _Document)
+    except (ValueError, msgspec.ValidationError, RecursionError) as error:
+        raise BadInput(f"it is no ledger: {error}") from None
+    raise _NewerFormat(f"its format {version} needs a newer slurm-atf")
 
 
-def _claims_in(document: object) -> list[Claim]:
-    return [Claim.from_json(record) for record in take(document, "claims", list)]
+def _claims_in(document: _Document) -> list[Claim]:
+    return [record.claim() for record in document.claims]
 
 
 def _document(claims: Sequence[Claim], **more: float) -> dict[str, Any]:

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import re
 import socket
-from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
 
 from atf.errors import BadInput
 
 LARGEST_PID = 2**22
+Time = Annotated[float, msgspec.Meta(ge=0, lt=1e12)]
+"""Seconds since 1970."""
 
 _HOST = re.compile(r"[a-z0-9_][a-z0-9_.-]{0,252}")
-_T = TypeVar("_T")
 
 
 def this_host() -> str:
@@ -85,45 +88,22 @@ class Claim:
         return self.pid == pid and same_host(self.controller, controller)
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            "host": self.gpu.host,
-            "gpu": self.gpu.number,
-            "user": self.user,
-            "controller": self.controller,
-            "pid": self.pid,
-            "since": self.since,
-            "birth": asdict(self.birth) if self.birth else None,
-        }
-
-    @classmethod
-    def from_json(cls, record: object) -> Claim:
-        number, pid = take(record, "gpu", int), take(record, "pid", int)
-        if number < 0 or not 0 < pid <= LARGEST_PID:
-            raise BadInput(f"GPU {number} or process {pid} is out of range")
-        birth = record.get("birth") if isinstance(record, dict) else None
-        return cls(
-            Gpu(host_name(take(record, "host", str)), number),
-            take(record, "user", str),
-            host_name(take(record, "controller", str)),
-            pid,
-            take_time(record, "since"),
-            None
-            if birth is None
-            else Birth(
-                take(birth, "boot", str), take(birth, "namespace", str), take(birth, "ticks", int)
-            ),
-        )
+        stored = Stored(*self.gpu, self.user, self.controller, self.pid, self.since, self.birth)
+        record: dict[str, Any] = msgspec.to_builtins(stored)
+        return record
 
 
-def take(record: object, key: str, kind: type[_T]) -> _T:
-    value = record.get(key) if isinstance(record, dict) else None
-    if not isinstance(value, kind) or isinstance(value, bool):
-        raise BadInput(f"{key!r} is missing or not of type {kind.__name__}")
-    return value
+class Stored(msgspec.Struct):
+    """A claim in a file."""
 
+    host: str
+    gpu: Annotated[int, msgspec.Meta(ge=0)]
+    user: str
+    controller: str
+    pid: Annotated[int, msgspec.Meta(gt=0, le=LARGEST_PID)]
+    since: Time
+    birth: Birth | None = None
 
-def take_time(record: object, key: str) -> float:
-    value = record.get(key) if isinstance(record, dict) else None
-    if not isinstance(value, (int, float)) or not 0 <= value < 1e12:
-        raise BadInput(f"{key!r} is missing or not a time in seconds since 1970")
-    return value
+    def claim(self) -> Claim:
+        gpu = Gpu(host_name(self.host), self.gpu)
+        return Claim(gpu, self.user, host_name(self.controller), self.pid, self.since, self.birth)

@@ -59,7 +59,7 @@ def is_client(look: Look) -> bool:
 
 
 def has_its_own_daemon(look: Look) -> bool:
-    """Whether the pipe directory is named after the job, so that no other user's job waits there."""
+    """Whether the pipe directory is named after the job, so that nobody else waits there."""
     job = look.view.env.get("SLURM_JOB_ID", "0")
     is_no_gpu = int(job) >= len(look.node.gpus)
     return is_no_gpu and job in re.findall(r"[0-9]+", look.sight.pipes)

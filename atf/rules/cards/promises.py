@@ -105,8 +105,8 @@ def _other_cards(look: Look) -> Iterator[CardViolation]:
 
 def _why_other(look: Look) -> str:
     sight = look.sight
-    there = {state.uuid for state in sight.states or ()}
-    if there and any(uuid.startswith("MIG-") and uuid not in there for uuid in look.granted or ()):
+    gone = set(look.granted or ()) - {state.uuid for state in sight.states or ()}
+    if sight.states is not None and any(uuid.startswith("MIG-") for uuid in gone):
         return ". That slice is gone: restart slurmd, which detects slices only when it starts."
     if any(card.is_mps_client for card in sight.cards) or (sight.outside_mps and not sight.cards):
         return (

@@ -17,7 +17,12 @@ sys.path.append(os.path.dirname(__file__))  # noqa: PTH120
 import fake_machine as machine
 
 INT, LONG = POINTER(c_int), POINTER(c_uint64)
-ERRORS = {2: b"CUDA_ERROR_OUT_OF_MEMORY", 214: b"CUDA_ERROR_ECC_UNCORRECTABLE"}
+ERRORS = {
+    2: b"CUDA_ERROR_OUT_OF_MEMORY",
+    46: b"CUDA_ERROR_DEVICE_UNAVAILABLE",
+    214: b"CUDA_ERROR_ECC_UNCORRECTABLE",
+}
+NOT_SUPPORTED, NOT_FOUND, RESERVED = 3, 6, 480 << 20
 cuda, nvml = SimpleNamespace(), SimpleNamespace()
 state = SimpleNamespace(buffers={}, allocated=machine.CONTEXT, callbacks=[])
 
@@ -46,10 +51,11 @@ def write(address, text):
 def cuInit(flags):
     if machine.setting("init_hangs"):
         time.sleep(600)
-    if machine.setting("init_crashes"):
-        os.kill(os.getpid(), 9)
+    if machine.setting("init_signal"):
+        os.kill(os.getpid(), machine.setting("init_signal"))
+    state.ballast = b"x" * (machine.setting("host_megabytes", 0) << 20)
     state.daemon = machine.daemon_of_client()
-    state.cards = machine.visible(state.daemon)[: 1 if machine.setting("mig") else None]
+    state.cards = machine.visible(state.daemon)
     if machine.setting("fallen_off") in state.cards:
         return 999
     return 0 if state.cards else 100
@@ -72,12 +78,12 @@ def cuDeviceGet(device, ordinal):
 
 @export(c_void_p, c_int, c_int)
 def cuDeviceGetName(text, length, card):
-    write(text, machine.name(card) + " MIG 1g.10gb" * machine.setting("mig", False))
+    write(text, machine.name(card))
 
 
 @export(c_void_p, c_int, c_int)
 def cuDeviceGetPCIBusId(text, length, card):
-    write(text, f"FFFF:0{card}:00.0")
+    write(text, f"FFFF:{card:02}:00.0")
 
 
 @export(c_void_p, c_int)
@@ -87,7 +93,7 @@ def cuDeviceGetUuid_v2(raw, card):
 
 @export(c_void_p, c_int)
 def cuDeviceGetUuid(raw, card):
-    cuda_uuid(c_void_p(raw), 0 if machine.setting("mig") else card)  # a slice has its parent's
+    cuda_uuid(c_void_p(raw), card % 10)  # a slice has its parent's
 
 
 cuda_uuid = cuda.cuDeviceGetUuid_v2
@@ -108,11 +114,21 @@ def cuDeviceGetAttribute(value, attribute, card):
 def cuDevicePrimaryCtxRetain(context, card):
     (machine.FOLDER / f"{machine.NODE}-{card}.touched").touch()
     context[0] = 2**40 + card
+    if state.daemon and not state.daemon.get("is_multiuser"):
+        while any(use["mps"] and use["uid"] != os.getuid() for use in machine.uses(card)):
+            time.sleep(0.1)
+    if machine.setting("has_device_files"):
+        hold(card)
+    return 46 * (machine.of_card("compute_modes", card) == 2)
+
+
+def hold(card):
+    machine.publish(card, {"memory": state.allocated, "busy_until": 0, "mps": bool(state.daemon)})
 
 
 @export(c_uint64)
 def cuCtxSetCurrent(context):
-    state.card = range(8)[context - 2**40]
+    state.card = range(80)[context - 2**40]
 
 
 @export(LONG, c_char_p)
@@ -131,7 +147,7 @@ def cuMemAlloc_v2(address, size):
     state.allocated += size
     address[0] = 2**43 + state.allocated
     if size > 2**26:  # by the one that stays
-        machine.publish(state.card, {"memory": state.allocated, "busy_until": 0, "mps": False})
+        hold(state.card)
     return 2 * (state.allocated > machine.cap(state.daemon))
 
 
@@ -163,7 +179,8 @@ def cuCtxSynchronize():
 
 @export()
 def nvmlInit_v2():
-    pass
+    state.listed = sorted({device % 10 for device in machine.openable()})
+    return machine.setting("nvml_error")
 
 
 @export(c_void_p, c_uint)
@@ -173,33 +190,101 @@ def nvmlSystemGetDriverVersion(text, length):
 
 @export(INT)
 def nvmlDeviceGetCount_v2(count):
-    count[0] = machine.setting("cards")
+    count[0] = len(state.listed)
 
 
 @export(c_uint, LONG)
-def nvmlDeviceGetHandleByIndex_v2(card, handle):
-    handle[0] = 2**40 + card
+def nvmlDeviceGetHandleByIndex_v2(index, handle):
+    handle[0] = 2**40 + state.listed[index]
 
 
-@export(c_uint64, INT)
-def nvmlDeviceGetMinorNumber(handle, minor):
-    minor[0] = machine.setting("minors", range(8))[handle - 2**40]
+def of_device(*types):
+    """For a function of NVML whose first argument is a device's handle."""
+
+    def add(function):
+        @functools.wraps(function)
+        def by_handle(handle, *arguments):
+            return function(range(80)[handle - 2**40], *arguments)
+
+        export(c_uint64, *types)(by_handle)
+
+    return add
 
 
-@export(c_uint64, c_void_p, c_uint)
-def nvmlDeviceGetUUID(handle, text, length):
-    write(text, machine.uuid(handle - 2**40))
+@of_device(c_uint, LONG)
+def nvmlDeviceGetMigDeviceHandleByIndex(card, index, handle):
+    device = card + 10 * (index + 1)
+    if device not in machine.openable():
+        return NOT_FOUND
+    handle[0] = 2**40 + device
+    return 0
 
 
-@export(c_uint64, LONG)
-def nvmlDeviceGetMemoryInfo(handle, memory):
-    used = machine.used(handle - 2**40)
+@of_device(INT, INT)
+def nvmlDeviceGetMigMode(card, now, pending):
+    now[0] = pending[0] = bool(machine.slices(card))
+
+
+@of_device(INT)
+def nvmlDeviceGetMinorNumber(card, minor):
+    minor[0] = machine.setting("minors", range(10))[card]
+
+
+@of_device(c_void_p, c_uint)
+def nvmlDeviceGetUUID(device, text, length):
+    write(text, machine.uuid(device))
+
+
+@of_device(c_void_p, c_uint)
+def nvmlDeviceGetName(device, text, length):
+    write(text, machine.name(device))
+
+
+@of_device(INT)
+def nvmlDeviceGetComputeMode(card, mode):
+    mode[0] = machine.of_card("compute_modes", card, 0)
+
+
+@of_device(INT, INT, INT, INT)
+def nvmlDeviceGetRemappedRows(card, corrected, uncorrected, pending, failed):
+    remapping = machine.of_card("remapping", card)
+    pending[0], failed[0] = remapping == "pending", remapping == "failed"
+    return NOT_SUPPORTED * machine.setting("cuda_11", False)
+
+
+@of_device(c_int, c_int, LONG)
+def nvmlDeviceGetTotalEccErrors(card, is_uncorrected, is_lifetime, count):
+    """Every card has had some errors that do no harm today."""
+    count[0] = machine.of_card("ecc_errors", card, 0) if is_uncorrected and not is_lifetime else 7
+
+
+@of_device(INT)
+def nvmlDeviceGetCurrPcieLinkWidth(card, lanes):
+    lanes[0] = machine.of_card("lanes", card, 16)
+
+
+@of_device(INT)
+def nvmlDeviceGetMaxPcieLinkWidth(card, lanes):
+    lanes[0] = 16
+
+
+@of_device(LONG)
+def nvmlDeviceGetMemoryInfo(device, memory):
+    used = machine.used(device) + RESERVED * (not machine.setting("cuda_11"))
     memory[0], memory[1], memory[2] = machine.TOTAL, machine.TOTAL - used, used
 
 
-@export(c_uint64, INT, LONG)
-def nvmlDeviceGetComputeRunningProcesses_v2(handle, count, rows):
-    uses = list(machine.uses(handle - 2**40))
+@of_device(LONG)
+def nvmlDeviceGetMemoryInfo_v2(device, memory):
+    assert memory[0] == 0x02000028
+    used = machine.used(device)
+    memory[1], memory[2] = machine.TOTAL, RESERVED
+    memory[3], memory[4] = machine.TOTAL - RESERVED - used, used
+
+
+@of_device(INT, LONG)
+def nvmlDeviceGetComputeRunningProcesses_v2(device, count, rows):
+    uses = list(machine.uses(device))
     count[0] = len(uses)
     for index, use in enumerate(uses):
         rows[3 * index], rows[3 * index + 1] = use["pid"], use["memory"]
@@ -208,10 +293,11 @@ def nvmlDeviceGetComputeRunningProcesses_v2(handle, count, rows):
 def load(real, file):
     if file not in ("libcuda.so.1", "libnvidia-ml.so.1"):
         return real(file)
-    if machine.setting("no_driver"):
+    if machine.setting("no_driver") or (machine.setting("no_nvml") and "-ml" in file):
         raise OSError(f"{file}: cannot open shared object file: No such file or directory")
     if machine.setting("cuda_11"):
         vars(cuda).pop("cuDeviceGetUuid_v2", None)
+        vars(nvml).pop("nvmlDeviceGetMemoryInfo_v2", None)
     return cuda if "cuda" in file else nvml
 
 
