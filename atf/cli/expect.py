@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import click
+import tomli_w
 
 from atf.cluster import attached
 from atf.conf.expectations import FORMAT_VERSION, gpus_by_type
@@ -14,14 +15,17 @@ from atf.slurm import hostlist, queries
 from atf.slurm.gres import SHARED, total
 from atf.slurm.records import NodeRecord
 
-_EXAMPLES = """
+_EXAMPLES = """\
 # A group of nodes may also demand: real_cards = true, model = "H200", min_driver = "550.54",
-# confinement = true, mps_enforced = true. A policy is a request, and what must become of it:
+# confinement = true, mps_enforced = true, mps_multiuser = true, health = "dcgmi diag -r 1".
+# A policy is a request, and what must become of it:
 #
 # [[policy]]
 # request = "--gres=gpu:1"
+# partition = "gpu"
 # cpus = 8
 # memory = "64G"
+# max_gpus = 16
 #
 # [[policy]]
 # request = "--exclusive"
@@ -39,35 +43,34 @@ def command() -> None:
     records = [record for record in queries.nodes(slurm).values() if total(record.gres, "gpu")]
     if not records:
         raise CouldNotCheck(f"no node of the cluster {name} has GPUs; `atf doctor` may tell why")
-    lines = [f"version = {FORMAT_VERSION}", f"cluster = {_quoted(name)}", *_groups(records)]
-    if out := [record for record in records if record.trouble]:
-        lines += [
-            "",
-            "# These take no jobs, and that is known. Remove each once it is back.",
-            "[out]",
-        ]
-        lines += [f"{_quoted(each.name)} = {_quoted(str(each.trouble))}" for each in out]
-    click.echo("\n".join([*lines, _EXAMPLES]))
+    parts = [tomli_w.dumps({"version": FORMAT_VERSION, "cluster": name})]
+    parts += [_table("nodes", group) for group in _groups(records)]
+    if out := {record.name: record.trouble for record in records if record.trouble}:
+        remark = "# These take no jobs, and that is known. Remove each once it is back.\n"
+        parts.append(remark + tomli_w.dumps({"out": out}))
+    click.echo("\n".join([*parts, _EXAMPLES]))
 
 
-def _groups(records: Iterable[NodeRecord]) -> Iterator[str]:
-    alike: dict[tuple[str, ...], list[str]] = {}
+def _groups(records: Iterable[NodeRecord]) -> Iterator[dict[str, Any]]:
+    alike: dict[str, tuple[dict[str, Any], list[str]]] = {}
     for record in records:
-        counts = ", ".join(f"{_key(t)} = {n}" for t, n in gpus_by_type(record.gres).items())
-        lines = (
-            f"gpus = {{ {counts} }}",
-            *(f"{kind} = {n}" for kind in SHARED if (n := total(record.gres, kind))),
-            f"partitions = [{', '.join(map(_quoted, sorted(record.members('Partitions'))))}]",
-        )
-        alike.setdefault(lines, []).append(record.name)
-    for lines, names in alike.items():
-        yield from ("", "[[nodes]]", f"names = {_quoted(hostlist.compress(names))}", *lines)
+        group = {
+            **{kind: count for kind in SHARED if (count := total(record.gres, kind))},
+            "partitions": sorted(record.members("Partitions")),
+            "gpus": gpus_by_type(record.gres),
+        }
+        alike.setdefault(repr(group), (group, []))[1].append(record.name)
+    return ({"names": hostlist.compress(names), **group} for group, names in alike.values())
 
 
-def _key(text: str) -> str:
-    return text if text.isascii() and text.replace("_", "").isalnum() else _quoted(text)
+def _table(name: str, values: dict[str, Any]) -> str:
+    """With a line for each key, so that one more can be added at the end."""
+    return f"[[{name}]]\n" + "".join(f"{key} = {_inline(each)}\n" for key, each in values.items())
 
 
-def _quoted(text: str) -> str:
-    """JSON's strings are TOML's too, once nothing unprintable is left."""
-    return json.dumps("".join(c if c.isprintable() else " " for c in text), ensure_ascii=False)
+def _inline(value: object) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_inline, value))}]"
+    if isinstance(value, dict):
+        return f"{{ {', '.join(tomli_w.dumps(value).splitlines())} }}"
+    return tomli_w.dumps({"key": value}).partition(" = ")[2].rstrip()

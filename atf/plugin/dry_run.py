@@ -83,6 +83,10 @@ def _plan(provider: Provider, checks: Sequence[pytest.Item]) -> Iterator[str]:
     yield from (f"  {line}" for line in left_out)
 
 
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
 def _kind(provider: Provider, kind: Sequence[Node], counts: dict[Node, int]) -> Iterator[str]:
     first, route = kind[0], provider.route_to(kind)
     names = hostlist.compress([node.name for node in kind])
@@ -120,7 +124,6 @@ def _most_at_once(
     caps = [provider.route_to([node]).limits.gpus for node in nodes]
     if all(caps):
         gpus = min(gpus, sum({cap.setting: cap.number for cap in caps if cap}.values()))
-    return (
-        f"The most that is held at once: {gpus} GPUs on {min(width, gpus)} nodes, "
-        f"by jobs with a time limit of {provider.job_minutes} minutes."
-    )
+    held = f"{_count(gpus, 'GPU')} on {_count(min(width, gpus), 'node')}"
+    limit = f"a time limit of {provider.job_minutes} minutes"
+    return f"The most that is held at once: {held}, by jobs with {limit}."

@@ -7,6 +7,12 @@ from atf import NodeShape, Shape
 GPUS = NodeShape(gres="gpu:4", cpus=8)
 MEMORY = {"SelectTypeParameters": "CR_Core_Memory"}
 SOUND = {**MEMORY, "DefMemPerCPU": "500"}
+ACCOUNTING = {
+    **SOUND,
+    "AccountingStorageType": "accounting_storage/slurmdbd",
+    "AccountingStorageEnforce": "limits,qos",
+    "AccountingStorageTRES": "gres/gpu",
+}
 ONE_CHECK = ("-k", "plain_job_starts")
 
 
@@ -78,6 +84,16 @@ cpus = 4
 memory = 2000
 """
 NEEDS_WCKEY = filtered(refusing("not job.wckey", "name a wckey"))
+TWO_KINDS = {
+    "nodes": (NodeShape(1, ""), NodeShape(2, "gpu:a:2"), NodeShape(1, "gpu:h:2,gpu:l:1")),
+    "partitions": ["cpu Nodes=n1 Default=YES", "a Nodes=n[2-3]", "h Nodes=n4"],
+}
+VISITS = ("test_each_kind.py", "test_routing.py")
+ASKED = "local asked = (job.tres_per_node or '') .. (job.tres_per_job or '')\n"
+BY_TYPE = (
+    "if asked:find('gpu:a') then job.partition = 'a'\n"
+    "elseif asked:find('gpu:%a') then job.partition = 'h' end\n"
+)
 # Only srun knows this option, and insists on it.
 CONTAINED = (
     'case "$*" in *--container-image=x*) ;; *) exit 1 ;; esac\n'
@@ -119,6 +135,29 @@ HEALTHY = [
         nodes=MIXED,
         partitions=["cpu Nodes=n1 Default=YES", "gpu Nodes=n[2-3] Hidden=YES"],
         arguments=ONE_CHECK,
+    ),
+    site(
+        "two partitions with GPUs beside a default without",
+        "5 right, 2 not sampled",
+        **TWO_KINDS,
+        arguments=(*VISITS, "-k", "each_kind or routing"),
+        least_right=2,
+    ),
+    site(
+        "a filter that demands a type, and routes by it",
+        "only as --gres=gpu:TYPE:N",
+        **TWO_KINDS,
+        **filtered(ASKED + refusing("asked:find('gpu:%d')", "name a type") + "\n" + BY_TYPE),
+        arguments=VISITS,
+        expect='[[policy]]\nrequest = "--gpus=h:1"\npartition = "h"\ngpus = 1',
+        least_right=13,
+    ),
+    site(
+        "a filter that demands --gpus",
+        "only as --gpus=N",
+        **filtered(refusing("(job.tres_per_node or ''):find('gpu')", "use --gpus")),
+        arguments=VISITS,
+        least_right=10,
     ),
     site(
         "separate switches",
@@ -163,11 +202,7 @@ HEALTHY = [
     site(
         "a limit on a user's jobs",
         "MaxSubmitJobs",
-        settings={
-            **SOUND,
-            "AccountingStorageType": "accounting_storage/slurmdbd",
-            "AccountingStorageEnforce": "limits",
-        },
+        settings=ACCOUNTING,
         accounts=["add account lab", "add user {user} account=lab MaxSubmitJobs=2"],
         arguments=("-k", "as_many or plain_job_starts", "-rs"),
     ),
@@ -251,6 +286,41 @@ FAULTY = [
         before=("scontrol update node=n[4-5] state=drain reason=hot",),
         arguments=ONE_CHECK,
         expect='[[nodes]]\nnames = "n[1-5,7]"\ngpus = { untyped = 4 }\n[out]\nn5 = "known"',
+        status=1,
+    ),
+    site(
+        "a filter that spells GPUs as older releases did",
+        "job_submit.lua:3 looks for gres:gpu",
+        "should run, but was refused",
+        **TWO_KINDS,
+        **filtered(
+            ASKED + "if asked:find('gres:gpu') then job.partition = job.partition or 'a' end"
+        ),
+        arguments=("test_routing.py", "-k", "spells"),
+        expect='[[policy]]\nrequest = "--gres=gpu:1"\ngpus = 1',
+        since=(23, 11),
+        status=1,
+    ),
+    site(
+        "a filter that routes --gres and not --gpus",
+        "a job of --gres=gpu:a:1 goes to partition a, but one of --gpus=a:1 is refused",
+        "goes to partition a, and should go to h",
+        **TWO_KINDS,
+        **filtered("local asked = job.tres_per_node or ''\n" + BY_TYPE),
+        arguments=("test_routing.py", "-k", "alike"),
+        expect='[[policy]]\nrequest = "--gres=gpu:a:1"\npartition = "h"',
+        status=1,
+    ),
+    site(
+        "a default of another partition that refuses every plain job",
+        "no job of --gres=gpu:1 starts on n1 in partition big. With DefMemPerCPU=9000",
+        "raise MaxCPUsPerNode=2",
+        partitions=[
+            "gpu Nodes=ALL Default=YES",
+            "big Nodes=ALL DefMemPerCPU=9000",
+            "few Nodes=ALL DefCpuPerGPU=4 MaxCPUsPerNode=2",
+        ],
+        arguments=("test_routing.py", "--atf-free-gpus"),
         status=1,
     ),
     site(

@@ -56,7 +56,9 @@ class Guard:
         # One that is not listed has been cancelled meanwhile.
         if harmless := [*dict.fromkeys(row.whole_id for row in rows if row.whole_id not in harms)]:
             try:
-                held.move_start(self.slurm, harmless, when)
+                self.slurm.query(
+                    *held.starting(harmless, when), absent="finished|no longer pending"
+                )
             except CouldNotCheck:
                 self.slurm.cancel(harmless)
                 raise

@@ -21,6 +21,7 @@ class Held(NamedTuple):
     answer: Answer
     record: JobRecord | None = None
     """None if the request was turned down."""
+    can_be_released: bool = True
 
     @property
     def partition(self) -> str:
@@ -44,19 +45,18 @@ def submit(slurm: Slurm, run: str, options: Mapping[str, str], *, update: bool =
         return Held(answer)
     job = job_id_in(output)
     try:
-        if update:
-            move_start(slurm, [job], "now+51weeks")
+        can_be_released = not update or slurm.run(starting([job], "now+51weeks")).ok
         records = queries.jobs(slurm, job, own=True)
     finally:
         slurm.cancel([job])
     if not records:
         raise CouldNotCheck(f"the controller has forgotten the held job {job}")
-    return Held(answer, records[0])
+    return Held(answer, records[0], can_be_released)
 
 
-def move_start(slurm: Slurm, ids: Sequence[str], when: str) -> None:
-    argv = ["scontrol", "update", f"JobId={','.join(ids)}", f"StartTime={when}"]
-    slurm.query(*argv, absent="already finished|no longer pending")
+def starting(ids: Sequence[str], when: str) -> list[str]:
+    """The command that moves the start of held jobs."""
+    return ["scontrol", "update", f"JobId={','.join(ids)}", f"StartTime={when}"]
 
 
 def could_start(slurm: Slurm, options: Mapping[str, str]) -> Answer:

@@ -135,6 +135,8 @@ class Planner:
             self._require_harmless(
                 self.guard.harm(job.partition, job.qos, reservation, [node.name])
             )
+        if not job.can_be_released:
+            self._require_harmless("jobs can preempt, and the filter lets no held job be released")
         landed = [p for p in job.partition.split(",") if p in node.record.members("Partitions")]
         if not landed:
             raise NoRoute(f"a submit filter moves your job to {job.partition}", fallback=route)
