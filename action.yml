@@ -12,8 +12,15 @@ inputs:
     description: Which checks to run, as for pytest's -m. All of them by default.
     default: ""
   artifact:
-    description: The name under which the report is kept. The Slurm version is added to it.
+    description: >-
+      The name under which the report is kept. The Slurm version is added to it. Give "" to upload
+      nothing, as GitHub Enterprise Server needs.
     default: atf-report
+
+outputs:
+  results:
+    description: The folder with the report.
+    value: ${{ runner.temp }}/atf
 
 runs:
   using: composite
@@ -27,7 +34,7 @@ runs:
       run: |
         "$GITHUB_ACTION_PATH/docker/check" "$CONFIG" "$SLURM" "$RUNNER_TEMP/atf" -n 4 -m "$TESTS"
     - uses: actions/upload-artifact@v4
-      if: ${{ !cancelled() }}
+      if: ${{ !cancelled() && inputs.artifact != '' }}
       with:
         name: ${{ inputs.artifact }}${{ inputs.slurm && '-' }}${{ inputs.slurm }}
         path: ${{ runner.temp }}/atf

@@ -19,7 +19,7 @@ from atf.plugin.options import OPTIONS, flag
 from atf.report import listing, metrics, past, scope, stored, words
 from atf.report.compare import Change, Group, compare
 from atf.report.model import Outcome, Report
-from atf.report.nights import Nights
+from atf.report.nights import Nights, Overlap
 from atf.report.site_file import write_down
 from atf.report.text import plain
 
@@ -51,15 +51,17 @@ def command(context: click.Context, accept: bool, arguments: tuple[str, ...]) ->
         has_site = value_of("expect", options) is None and nights.site_file.exists()
         options += [f"--atf-expect={nights.site_file}"] * has_site
         os.execv(sys.executable, pytest_command(options))
-    with nights.locked() as lock:
-        given = value_of("metrics", options)
-        prom = Path(given).expanduser() if given else nights.metrics_file
-        try:
+    given = value_of("metrics", options)
+    prom = Path(given).expanduser() if given else nights.metrics_file
+    try:
+        with nights.locked() as lock:
             status = _night(nights, options, prom, lock, accept=accept)
-        except (AtfError, OSError) as error:
-            _leave_no_old_metrics(prom, options, str(error))
-            why = f"cannot write in {folder}: {error}" if isinstance(error, OSError) else error
-            raise CouldNotCheck(plain(str(why))) from None
+    except Overlap:
+        raise
+    except (AtfError, OSError) as error:
+        why = f"cannot write in {folder}: {error.strerror}" if isinstance(error, OSError) else error
+        _leave_no_old_metrics(prom, options, str(why))
+        raise CouldNotCheck(plain(str(why))) from None
     raise SystemExit(status)
 
 

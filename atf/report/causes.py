@@ -46,7 +46,7 @@ def headline(check: Check) -> str:
 def place(check: Check) -> str:
     evidence = check.evidence or Evidence()
     where = words.gpus(evidence.wrong_gpus) or words.gpus(evidence.gpus_in_doubt)
-    is_of_all_nodes = check.visits_every_node or check.is_of_site_toml
+    is_of_all_nodes = check.visits_nodes or check.is_of_site_toml
     if is_of_all_nodes and evidence.blame is Blame.UNKNOWN:
         return where or hostlist.compress(evidence.blamed)
     where = where or hostlist.compress(evidence.nodes)
@@ -84,7 +84,7 @@ def advice(check: Check, report: Report) -> str:
         return f"Mend the cluster. If the change is meant, {cure}."
     if evidence.blame is Blame.CLUSTER:
         return "Look at what the nodes share: slurm.conf, gres.conf, the Prologs, the image."
-    if evidence.blamed and check.visits_every_node:
+    if evidence.blamed and check.visits_nodes:
         return f"Read slurmd's log on {hostlist.compress(evidence.blamed)}."
     if evidence.rules_broken and report.kind is ClusterKind.ATTACHED:
         cure = "Look at gres.conf, and at the Prologs and plugins that set a task's variables."

@@ -47,7 +47,7 @@ def compare(old: Report | None, new: Report, *, accept: bool = False) -> list[Ch
     """
     changes = [Change(Group.PROBLEM, why=one_line(why, 400)) for why in _problems(new)]
     before = old or Report("", "")
-    changes += [*_faults(before, new), *_checks(before, new), *_nodes(before, new)]
+    changes += [*_faults(before, new, accept), *_checks(before, new), *_nodes(before, new)]
     if old is None:
         return [change for change in changes if change.group is not Group.OTHER]
     changes += _settings(old, new, is_watched=old.is_nightly and new.is_nightly and not accept)
@@ -71,7 +71,7 @@ def _problems(report: Report) -> Iterator[str]:
             yield f"{missed}: not checked, though the run was to visit every GPU"
 
 
-def _faults(old: Report, new: Report) -> Iterator[Change]:
+def _faults(old: Report, new: Report, accept: bool) -> Iterator[Change]:
     before, after = (
         {(fault.key, node) for fault in report.faults for node in fault.nodes or [""]}
         for report in (old, new)
@@ -81,8 +81,8 @@ def _faults(old: Report, new: Report) -> Iterator[Change]:
         if is_known or fault.key == past.UNRESOLVED:
             yield Change(Group.STILL_WRONG, why=causes.told(fault))
         else:
-            yield Change(Group.REGRESSION, why=f"{causes.told(fault)}\n{fault.cure}")
-    for fault in old.faults if new.site and not new.problems else ():
+            yield Change(Group.REGRESSION, why=causes.told(fault))
+    for fault in old.faults if new.site and not (new.problems or accept) else ():
         is_gone = not any((fault.key, node) in after for node in fault.nodes or [""])
         if is_gone and fault.key != past.UNRESOLVED:
             yield Change(Group.FIXED, why=f"no longer: {causes.told(fault)}")
@@ -97,7 +97,7 @@ def _checks(old: Report, new: Report) -> Iterator[Change]:
             continue
         if not (group := _group(was, now)):
             continue
-        why = one_line(causes.gist(now), 160) if now else ""
+        why = one_line(causes.gist(now), 400) if now else ""
         if now and new.site and (now.visits_every_node or now.is_of_site_toml):
             known = _blamed(was) | (were_wrong if now.visits_every_node else set())
             fresh = _blamed(now) - known
@@ -147,7 +147,7 @@ def _group(was: Check | None, now: Check | None) -> Group | None:
     if now is None or now.outcome not in _JUDGED:
         if had_result:
             return Group.LOST
-        return None if _state(was) == _state(now) else Group.OTHER
+        return None if _state(now) in (_state(was), Outcome.NOT_RUN.value) else Group.OTHER
     if was is None or not had_result:
         return Group.REGRESSION if now.outcome is Outcome.WRONG else Group.OTHER
     if now.outcome is Outcome.RIGHT:
@@ -176,7 +176,8 @@ def _nodes(old: Report, new: Report) -> Iterator[Change]:
     visits = old.visited_every_node and has_visited
     for name in {**before, **after} if is_same else after:
         was, now = before.get(name), after.get(name)
-        is_acknowledged = (now or before[name]).acknowledged
+        # An entry of [out] that is left from an earlier outage excuses no new one.
+        is_acknowledged = (now or before[name]).acknowledged and not (was and was.is_back)
         then, states = _gpu_states(was), _gpu_states(now)
         known = pasts.get(name, []) if is_same else []
         if now and not now.unusable and (not was or was.unusable):  # it may have hidden some

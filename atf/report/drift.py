@@ -85,7 +85,7 @@ def faults(accepted: Shape, site: Shape) -> list[Fault]:
         Fault(
             f"drift: {setting}: {new}",
             nodes,
-            f"{'has drifted' if nodes else 'drift'}: {setting} is {new}, and was accepted as {old}",
+            f"{'has drifted' if nodes else 'drift'}: {setting} was {old}, and is now {new}",
             cure,
         )
         for (setting, old, new, _), nodes in alike.items()

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import textwrap
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import click
 
-from atf.report import words
+from atf.report import causes, words
 from atf.report.compare import Change, Group
-from atf.report.model import COULD_NOT_CHECK_STATUS, Report
+from atf.report.model import COULD_NOT_CHECK_STATUS, Outcome, Report
 from atf.report.text import plain
 from atf.slurm import hostlist
 
@@ -37,8 +37,11 @@ def has_news(changes: Sequence[Change]) -> bool:
 
 
 def show(old: Report | None, new: Report, changes: Sequence[Change]) -> None:
+    cures = {causes.told(fault): fault.cure for fault in new.faults}
+    cures |= {check.id: causes.advice(check, new) for check in new.having(Outcome.WRONG)}
     for group, (title, colour) in _HEADINGS.items():
-        if entries := list(_entries([change for change in changes if change.group is group])):
+        these = [change for change in changes if change.group is group]
+        if entries := list(_entries(these, cures if group is Group.REGRESSION else {})):
             click.secho(f"{title}:", fg=colour, bold=True)
             click.echo(textwrap.indent(plain("\n".join(entries)), "  ") + "\n")
     for age, report in (("old", old), ("new", new)):
@@ -59,7 +62,7 @@ def show(old: Report | None, new: Report, changes: Sequence[Change]) -> None:
     click.secho(f"\n{', '.join(summary)}", fg="red" if status(changes) else None, bold=True)
 
 
-def _entries(changes: Sequence[Change]) -> Iterator[str]:
+def _entries(changes: Sequence[Change], cures: Mapping[str, str]) -> Iterator[str]:
     """Nodes to which the same has happened share an entry."""
     alike: dict[tuple[object, ...], list[Change]] = {}
     for each in changes:
@@ -70,4 +73,5 @@ def _entries(changes: Sequence[Change]) -> Iterator[str]:
         places = words.gpus(nodes) or hostlist.compress([*nodes])
         subject = first.check or ": ".join(filter(None, (places, first.setting)))
         line = f"{subject}: {first.old} -> {first.new}" if subject else ""
-        yield "\n  ".join(filter(None, (line, *first.why.split("\n"))))
+        cure = cures.get(first.check or first.why)
+        yield "\n  ".join(filter(None, (line, first.why, cure and f"Next: {cure}")))

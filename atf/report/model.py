@@ -104,6 +104,8 @@ class Node(Struct):
     partitions: list[str] | None = None
     is_rejected: bool = False
     """Whether Slurm has turned down what the node reports of itself."""
+    is_back: bool = False
+    """Whether it takes jobs, though site.toml still says that it is out."""
     health: Health | None = None
 
 
@@ -181,6 +183,11 @@ class Check(Struct):
     @property
     def visits_every_node(self) -> bool:
         return self.module == "testsuite/test_every_node.py"
+
+    @property
+    def visits_nodes(self) -> bool:
+        """Whether it does the same on several nodes, so that they can be compared."""
+        return self.visits_every_node or self.module == "testsuite/test_each_kind.py"
 
     @property
     def is_of_site_toml(self) -> bool:

@@ -22,6 +22,10 @@ _NIGHT = re.compile(r"\d{4}-\d\d-\d\d-\d{6}(-\d+)?")
 _CHUNK = 2**20
 
 
+class Overlap(CouldNotCheck):
+    """An earlier night has not ended. Its files are its own."""
+
+
 class Nights:
     def __init__(self, path: Path) -> None:
         self.site_file = path / "site.toml"
@@ -46,11 +50,9 @@ class Nights:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise CouldNotCheck(
-                    f"another atf nightly is still at work in {self._path}"
-                ) from None
+                raise Overlap(f"another atf nightly is still at work in {self._path}") from None
             except OSError as error:
-                raise CouldNotCheck(f"cannot lock {self._path}: {error.strerror}") from None
+                raise BadInput(f"cannot lock {self._path}: {error.strerror}") from None
             yield lock
         finally:
             os.close(lock)
@@ -75,6 +77,7 @@ class Nights:
         names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
         night = next(self._reports / each for each in names if not (self._reports / each).exists())
         night.mkdir(parents=True)
+        (night / LOG_NAME).touch()  # by which `prune` knows it for one of ours
         return night
 
     def keep_log(self, night: Path, output: str) -> None:
@@ -96,10 +99,10 @@ class Nights:
 
     def prune(self) -> None:
         """Leaves room for one more. It removes only files that atf wrote."""
-        found = self._reports.iterdir() if self._reports.is_dir() else ()
+        found = (log.parent for log in self._reports.glob(f"*/{LOG_NAME}"))
         nights = [each for each in found if _NIGHT.fullmatch(each.name) and not each.is_symlink()]
         in_use = {self.last.resolve(), self._last_whole.resolve()}
-        for night in sorted(filter(Path.is_dir, nights))[: 1 - KEPT]:
+        for night in sorted(nights)[: 1 - KEPT]:
             if night.resolve() not in in_use:
                 (night / LOG_NAME).unlink(missing_ok=True)
                 folder.remove(night)

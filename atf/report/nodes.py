@@ -7,7 +7,7 @@ import os
 from atf.cluster.polling import ticks
 from atf.errors import CouldNotCheck
 from atf.report import grid, words
-from atf.report.model import Fault, Mark, Node, Report, Shape
+from atf.report.model import Fault, Mark, Node, Report, Shape, Verdict
 from atf.report.results import Results
 from atf.slurm import hostlist, queries
 from atf.slurm.commands import Slurm
@@ -59,7 +59,7 @@ def account_for(report: Report, results: Results) -> None:
             node.unusable, node.is_rejected = None, False
         if node.acknowledged and node.gpus and not node.unusable:
             are_back.append(node.name)
-            node.acknowledged = None
+            node.acknowledged, node.is_back = None, True
         if fault := _fault(node, results.node_faults.get(node.name)):
             faults.setdefault(fault, []).append(node.name)
     for node in (node for shape in report.shapes for node in shape.nodes if node.unusable):
@@ -68,6 +68,10 @@ def account_for(report: Report, results: Results) -> None:
     report.faults += [Fault(key, names, what, cure) for (key, what, cure), names in faults.items()]
     for state, names in went_out.items():
         report.problems.append(f"{hostlist.compress(names)} went out during the run: {state}")
+    if report.site and report.visited_every_node and report.verdict is Verdict.PASSED:
+        marks = {gpu.mark for node in report.site.nodes for gpu in node.gpus}
+        if not marks & {Mark.RIGHT, Mark.BUSY, Mark.ASLEEP}:
+            report.problems.append("no GPU could be checked, though none is busy or asleep")
     if are_back:
         back = hostlist.compress(are_back)
         report.warnings.append(f"{back} takes jobs again: remove it from [out] in site.toml")

@@ -122,6 +122,11 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(Progress())
 
 
+def pytest_terminal_summary(config: pytest.Config) -> None:
+    if setting(config, "dry_run") and not run_of(config).collection_errors:
+        _silence(config)
+
+
 def pytest_plugin_registered(plugin: object) -> None:
     if isinstance(plugin, pytest.TerminalReporter):
         _spell_out_control_characters(plugin.config)

@@ -136,8 +136,7 @@ def _explain(
     marks: grid.Marks = {}
     whose = Blame.UNKNOWN
     if check.outcome is Outcome.WRONG:
-        every_node = item.get_closest_marker("atf_every_node") is not None
-        marks, whose = blame.marks_of(check, history, violations, every_node=every_node)
+        marks, whose = blame.marks_of(check, history, violations, every_node=check.visits_nodes)
     check.evidence = evidence.gather(item, error, violations, marks, now)
     check.evidence.blame = whose
     report.sections += evidence.sections(check, check.evidence)
