@@ -18,7 +18,7 @@ from atf.errors import AtfError
 from atf.plugin.clusters import clusters_of
 from atf.plugin.options import path
 from atf.plugin.run import run_of
-from atf.report import blame, model, words
+from atf.report import blame, model, nodes, words
 from atf.report.model import Fault, Mark, Outcome, Report, Verdict
 from atf.report.results import Results
 from atf.slurm import hostlist
@@ -46,6 +46,10 @@ def add(report: Report, config: pytest.Config, results: Results) -> None:
         )
         for each in found
     ]
+    for fault in (fault for fault in report.faults if fault.key == nodes.REJECTED):
+        rejected = set(fault.nodes)
+        if cause := next((e for e in found if e.stops_node and rejected <= {*e.nodes}), None):
+            fault.cure = f"{cause.fix} {nodes.THEN_RESUME}"
     results.doctor_says = list(text.findings(found))
 
 
@@ -60,16 +64,16 @@ def _of_twin(report: Report, config: pytest.Config, folder: Path) -> list[Findin
     found = diagnosis.accepting(clusters.acceptance).findings
     errors = [each for each in found if each.severity == "error"]
     for each in errors:
-        nodes = f" ({hostlist.compress(list(each.nodes))})" if each.nodes else ""
-        what = f"the site's own files have an error: {each.place or each.id}: {each.cause}{nodes}"
+        names = f" ({hostlist.compress(list(each.nodes))})" if each.nodes else ""
+        what = f"the site's own files have an error: {each.place or each.id}: {each.cause}{names}"
         report.faults.append(Fault(f"{each.id}: {each.cause}", [], what, each.fix))
     strays = [each for each in found if each.id == access.NO_PARTITION.id and each not in errors]
     if strays and not (conf := SiteConf.read(folder).slurm).takes_dynamic_nodes:
         known = {name for partition in conf.partitions for name in conf.nodes_of(partition)}
         known.update(clusters.site.expect.out if clusters.site.expect else ())
-        if names := [name for each in strays for name in each.nodes if name not in known]:
+        if lost := [name for each in strays for name in each.nodes if name not in known]:
             what = "is in no partition, so no job can have its GPUs"
-            report.faults.append(Fault("no partition", names, what, strays[0].fix))
+            report.faults.append(Fault("no partition", lost, what, strays[0].fix))
     return errors if has_passed else [each for each in found if not _speaks_for_itself(each)]
 
 

@@ -39,12 +39,12 @@ def require_writable(file: Path) -> None:
 def write(report: Report, file: Path) -> None:
     """If that fails, the file is removed: an earlier verdict must not pass for this one."""
     require_writable(file)
-    cluster = report.site.cluster_name if report.site else ""
+    labels = {"cluster": report.site.cluster_name if report.site else "", **report.scope}
     if not report.site and report.kind in (ClusterKind.ATTACHED, None):
-        cluster = _usual_cluster(file)
+        labels = _usual_labels(file, report.scope)
     try:
         # node_exporter runs as another user, whatever our umask.
-        files.replace(file, _render(report, {"cluster": cluster, **report.scope}), mode=0o644)
+        files.replace(file, _render(report, labels), mode=0o644)
     except OSError as error:
         with contextlib.suppress(OSError):
             file.unlink()
@@ -92,22 +92,21 @@ def _render(report: Report, common: dict[str, str]) -> Iterator[bytes]:
             lines_of_help = 2  # a family's HELP and TYPE may stand only once
 
 
-def _usual_cluster(file: Path) -> str:
-    """For a run that never reached the controller. Without a name it would be another series."""
+def _usual_labels(file: Path, scope: dict[str, str]) -> dict[str, str]:
+    """For a run that never reached the controller. Other labels would make other series."""
     with contextlib.suppress(OSError, ValueError, StopIteration, LookupError):
         with file.open(encoding="utf-8") as stream:
-            family = next(
-                iter(text_string_to_metric_families("".join(itertools.islice(stream, 3))))
-            )
-        if name := family.samples[0].labels["cluster"]:
-            return name
+            head = "".join(itertools.islice(stream, 3))
+        labels = next(iter(text_string_to_metric_families(head))).samples[0].labels
+        if labels["cluster"]:
+            return dict(labels)
     from atf.conf.siteconf import locate
     from atf.conf.slurmconf import SlurmConf
 
     with contextlib.suppress(BadInput):
         if conf := locate(os.environ, {}):
-            return SlurmConf.read(conf).value("ClusterName").lower()
-    return ""
+            return {"cluster": SlurmConf.read(conf).value("ClusterName").lower(), **scope}
+    return {"cluster": "", **scope}
 
 
 def _seconds(moment: str | None) -> float:

@@ -12,11 +12,9 @@ from atf.report.results import Results
 from atf.slurm import hostlist, queries
 from atf.slurm.commands import Slurm
 
+REJECTED = "rejected"
 _OR_LIST_IT = "Until then, list it under [out] in site.toml."
-_REJECTED = (
-    "Run `atf doctor` on the node, and mend what it names. Then restart slurmd there, and run "
-    f"`scontrol update NodeName=... State=RESUME`. {_OR_LIST_IT}"
-)
+THEN_RESUME = f"Then restart slurmd there, and resume the node with scontrol. {_OR_LIST_IT}"
 _NO_PARTITION = f"Add it to Nodes= of a partition in slurm.conf. {_OR_LIST_IT}"
 
 
@@ -86,7 +84,8 @@ def _fault(node: Node, own_fault: str | None) -> tuple[str, str, str] | None:
         return None
     if node.is_rejected:
         state = words.without_time(node.unusable or "")
-        return "rejected", f"was rejected by Slurm: {state}", _REJECTED
+        cure = f"Run `atf doctor` on the node, and mend what it names. {THEN_RESUME}"
+        return REJECTED, f"was rejected by Slurm: {state}", cure
     if node.partitions == []:
         return "no partition", "is in no partition, so no job can have its GPUs", _NO_PARTITION
     return None

@@ -77,7 +77,7 @@ def invoke(*arguments):
 )
 def test_a_bad_option_is_refused_and_leaves_no_pass(tmp_path, option, said):
     (tmp_path / "atf.prom").write_text(
-        '# HELP atf_verdict x\n# TYPE atf_verdict gauge\natf_verdict{cluster="orion"} 1\n'
+        '# HELP atf_faults x\n# TYPE atf_faults gauge\natf_faults{cluster="orion"} 0\n'
     )
     status, output = invoke(tmp_path, option)
 

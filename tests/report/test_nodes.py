@@ -3,7 +3,7 @@
 import pytest
 
 from atf import NodeShape, Sandbox, Shape
-from tests.harness import ATTACH
+from tests.harness import ATTACH, ROOT
 
 # The job is cancelled as the run ends, so that no check is there to see its Epilog.
 LEAVES_A_JOB = """
@@ -37,14 +37,18 @@ def test_a_rejected_node_and_one_in_no_partition_fail_a_run_unless_listed(run_py
         assert site.slurm.run(["scontrol", "update", "node=n3", "state=drain", "reason=fan"]).ok
         plain, listed = (
             run_pytest(*ATTACH, *more, "test_it.py", environment=site.environment, test_it=READS)
-            for more in ([], [f"--atf-expect={file}"])
+            for more in (
+                [],
+                [f"--atf-expect={file}", ROOT / "testsuite/test_expected.py", "--rootdir=."],
+            )
         )
 
     faults = [(fault.key, fault.nodes) for fault in plain.report.faults]
-    assert faults == [("no partition", ["n2"]), ("rejected", ["n4"])]
+    assert faults == [("rejected", ["n4"]), ("no partition", ["n2"])]
     assert (plain.status, plain.is_green_anywhere, "passed" in plain.output) == (1, False, False)
-    assert plain.verdict_lines[1].startswith("Wrong: n2 is in no partition")
-    assert '<p class="grounds">n2 is in no partition' in plain.files["report.html"]
+    assert plain.verdict_lines[1].startswith("Wrong: n4 was rejected by Slurm")
+    assert plain.verdict_lines[2].startswith("  Next:     Name the missing devices in gres.conf")
+    assert '<p class="grounds">n4 was rejected' in plain.files["report.html"]
     assert (listed.status, listed.report.faults) == (0, [])
     assert "GPUs: 8 in all: 0 right, 6 out, 2 not sampled" in listed.verdict_lines
 
