@@ -51,6 +51,8 @@ def test_plain_job_is_accepted_in_each_partition(cluster, gpu_nodes):
     """Wherever the site lets a user submit, a job that names only its GPU fits the node."""
     provider, faults, accepted = cluster.provider, [], 0
     for node in gpu_nodes:
+        if node.record.is_reserved and not provider.site.reservation:
+            continue
         route = provider.route_to([node])
         for name, fields in open_partitions(cluster, node):
             is_ours = node.name in cluster.nodes and name == route.partition

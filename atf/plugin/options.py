@@ -24,7 +24,7 @@ OPTIONS = {
     "query_rate": ("N", "the most status queries in a second"),
     "expect": ("FILE", "fail where the cluster differs from this site.toml"),
     "every_node": ("", "also check each GPU of each selected node"),
-    "free_gpus": ("", "check just the GPUs that are free now; delay nobody"),
+    "free_gpus": ("", "check just the GPUs that are free now, by short jobs"),
     "may_preempt": ("", "allow jobs that could preempt other people's"),
     "dry_run": ("", "print the plan, and start no job"),
     "real_gpus": ("", "insist on real cards; a sandbox takes this machine's"),

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from atf import NodeShape, Sandbox, Shape
+from atf.slurm.commands import user_name
 from tests import harness
 from tests.harness import ATF, ATTACH
 from tests.sites.matrix import ACCOUNTING, SOUND, filtered
@@ -57,6 +58,21 @@ def test_jobs_keep_to_the_partition_that_preempts_nobody(tmp_path):
     assert "n1 has other people's jobs" in dry[1] or "n[1-2] has other people's jobs" in dry[1]
     assert "judged by a held job's record" in smoke[1]
     assert all(words in named[1] for words in ("--atf-reservation", "--atf-may-preempt")), named[1]
+
+
+def test_reservation_allows_a_preempting_partition_only_where_nobody_else_runs(tmp_path):
+    options = (*ONE_CHECK, "--atf-partition=high", "--atf-reservation=r")
+    with Sandbox(Shape(GPUS, BY_PARTITION, partitions=TIERS)) as site:
+        occupy(site, "-plow", "-wn1", "--gres=gpu:2")
+        create = "create reservation=r nodes=ALL start=now duration=60 flags=ignore_jobs"
+        scontrol(site, f"{create} users={user_name()}")
+
+        empty = check(site, tmp_path, *options, "--atf-nodes=n2")
+        in_use = check(site, tmp_path, *options, "--atf-nodes=n1")
+        assert jobs(site, "%T", "user") == ["RUNNING"]
+
+    assert (empty[0], in_use[0]) == (0, 1), (empty, in_use)
+    assert "job 1 runs on its reserved nodes" in in_use[1]
 
 
 @pytest.mark.parametrize("hook", ["submit", "modify", "big jobs"])

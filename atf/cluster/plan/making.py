@@ -34,7 +34,8 @@ def make(slurm: Slurm, site: Site, run: str) -> tuple[Inventory, Guard | None]:
             f"{what}{' harmlessly' * bool(cure)}. {'. '.join(by_reason(shut))}. {cure}".strip()
         )
     inventory = inventory if site.nodes else _let_sleep(inventory)
-    remarks = (*inventory.remarks, *_remarks(inventory, site, planner.harms))
+    avoided = [harm for harm, has_other_way in planner.harms.items() if has_other_way]
+    remarks = (*inventory.remarks, *_remarks(inventory, site, avoided))
     return replace(inventory, remarks=remarks), planner.guard
 
 
@@ -69,7 +70,7 @@ def _readiness(node: Node) -> tuple[bool, bool, str]:
     return record.is_reserved, "POWERED_DOWN" not in record.states, last_busy
 
 
-def _remarks(inventory: Inventory, site: Site, harms: Mapping[str, None]) -> Iterator[str]:
+def _remarks(inventory: Inventory, site: Site, harms: list[str]) -> Iterator[str]:
     routes = dict.fromkeys(inventory.routes[n] for n in inventory.nodes if inventory.nodes[n].gpus)
     used = list(dict.fromkeys(route.partition for route in routes))
     qos = [name for route in routes if (name := dict(route.options).get("qos"))]

@@ -39,8 +39,8 @@ class Planner:
     def __init__(self, slurm: Slurm, site: Site, run: str) -> None:
         self._slurm, self._site, self._run = slurm, site, run
         self.guard: Guard | None = None
-        self.harms: dict[str, None] = {}
-        """Those that shut a way."""
+        self.harms: dict[str, bool] = {}
+        """Each that shut a way, and whether another way was found."""
 
     def begin(
         self, config: Mapping[str, str], partitions: Partitions, records: Mapping[str, NodeRecord]
@@ -63,11 +63,14 @@ class Planner:
         for partition in partitions:
             for qos in self._qos_to_try():
                 try:
-                    return self._through(node, partition, qos)
+                    route = self._through(node, partition, qos)
                 except NoRoute as failure:
                     failures += [failure] * (qos is None or bool(failure.fallback))
                     if not failure.by_qos:
                         break
+                else:
+                    self.harms.update({str(f): True for f in failures if str(f) in self.harms})
+                    return route
         if fallback := next(filter(None, (failure.fallback for failure in failures)), None):
             return fallback
         whys = "; ".join(dict.fromkeys(map(str, failures)))
@@ -144,7 +147,9 @@ class Planner:
         if why := why_shut(fields, job.qos, account, self._accounting):
             raise NoRoute(why, by_qos=True)
         allowed = self._accounting.limits(fields, job.qos, account, node.gpu_types)
-        if (most := allowed.gpus_of(node)).number < max(1, allowed.least_gpus):
+        is_whole = replace(node, config=limits.settings_in(fields, self._config)).is_given_whole
+        needed = len(node.gpus) if is_whole else max(1, allowed.least_gpus)
+        if (most := allowed.gpus_of(node)).number < needed:
             limit = most.setting or f"a MinTRES of {allowed.least_gpus} GPUs"
             raise NoRoute(f"{limit} allows no job there", by_qos=True)
         options = dict(route.options)
@@ -179,7 +184,7 @@ class Planner:
 
     def _require_harmless(self, harm: str | None) -> None:
         if harm:
-            self.harms[harm] = None
+            self.harms.setdefault(harm, False)
             raise NoRoute(harm, by_qos=bool(self.guard and self.guard.preemption.is_by_qos))
 
 
