@@ -15,6 +15,7 @@ PYTHON = f"""case $2 in
     *) exec {sys.executable} "$@" ;;
 esac"""
 OLD = "exit 1"
+UV = "case $2 in install) : >installed ;; *) [ -e installed ] && echo fetched ;; esac"
 
 
 @pytest.mark.parametrize(
@@ -22,7 +23,9 @@ OLD = "exit 1"
     [
         ({"python3": PYTHON, "python3.12": PYTHON}, {}, 0, "with python3\n"),
         ({"python3": OLD, "python3.11": PYTHON, "python3.12": OLD}, {}, 0, "with python3.11\n"),
-        ({"python3": OLD}, {}, 2, "needs Python 3.10 or newer"),
+        ({"python3": OLD}, {}, 2, "needs Python 3.10 or newer. Install uv"),
+        ({"python3": OLD, "uv": UV, "fetched": PYTHON}, {}, 0, "with fetched\n"),
+        ({"python3": OLD, "uv": "exit 1"}, {}, 2, "uv could not fetch one"),
         ({"old": OLD, "python3": PYTHON}, {"PYTHON": "old"}, 2, "PYTHON=old is no Python 3.10"),
         ({"python3": '[ "$2" != "import venv" ]'}, {}, 2, "lacks the module venv; install"),
         ({"python3": PYTHON}, {"PIP_CERT": "/no/ca.pem"}, 2, "PIP_CERT names the CA bundle /no/"),

@@ -37,6 +37,12 @@ class Clusters:
         self._choice = setting(config, "cluster") or "auto"
         if self._choice not in _CHOICES:
             raise BadInput(f"--atf-cluster is one of {', '.join(_CHOICES)}, not {self._choice!r}")
+        if release := setting(config, "slurm"):
+            if self._choice == "attach":
+                raise BadInput("--atf-slurm is for a sandbox, so --atf-cluster cannot be attach")
+            if not config.option.help:
+                with self._uncaptured():
+                    programs.choose(release)
         workdir = path(config, "workdir") or config.invocation_params.dir
         self.site = read_site(lambda name: setting(config, name), workdir, path(config, "expect"))
         is_smoke = re.match(r"[\s(]*smoke\b", config.getoption("markexpr") or "")
@@ -56,6 +62,8 @@ class Clusters:
     def kind(self) -> ClusterKind:
         if setting(self._config, "like"):
             return ClusterKind.TWIN
+        if setting(self._config, "slurm"):
+            return ClusterKind.SANDBOX
         attaches = attached.is_configured() if self._choice == "auto" else self._choice == "attach"
         return ClusterKind.ATTACHED if attaches else ClusterKind.SANDBOX
 
@@ -150,7 +158,7 @@ def clusters_of(config: pytest.Config) -> Clusters:
     if _CLUSTERS not in config.stash:
         try:
             config.stash[_CLUSTERS] = Clusters(config)
-        except BadInput as error:
+        except AtfError as error:
             raise pytest.UsageError(str(error)) from None
         config.add_cleanup(config.stash[_CLUSTERS].close)
     return config.stash[_CLUSTERS]

@@ -13,6 +13,7 @@ if TYPE_CHECKING:  # `atf test` reads the table too, and should not wait for pyt
 OPTIONS = {
     "cluster": ("KIND", "attach, sandbox, or auto: attach where Slurm is set up"),
     "like": ("DIR", "test a private twin of the site whose files are here"),
+    "slurm": ("RELEASE", "the Slurm of a sandbox or twin: 24.11, or a folder"),
     "partition": ("NAME", "submit to this partition"),
     "account": ("NAME", "charge this account"),
     "qos": ("NAME", "submit with this QOS"),

@@ -12,7 +12,7 @@ from pathlib import Path
 from atf.cluster.polling import happens, ticks
 from atf.cluster.shape import Shape
 from atf.errors import BadInput, CouldNotCheck
-from atf.sandbox import database, files, programs
+from atf.sandbox import files, programs
 from atf.sandbox.keeper import Keeper
 from atf.sandbox.network import Network, is_listening
 from atf.sandbox.programs import Prefix, Programs
@@ -62,7 +62,11 @@ class Control:
 
     def start(self) -> dict[str, NodeRecord]:
         """Starts all daemons for the first time, and returns the nodes as they registered."""
-        accounting = database.provide(self._first) if self._shape.has_database else None
+        accounting = None
+        if self._shape.has_database:
+            from atf.sandbox import database
+
+            accounting = database.provide(self._first)
         start_munge(self._keeper, self._folder, self._first, *self._munge.values())
         if accounting:
             conf = {**self._inherited, "SLURM_CONF": str(self._folder / "slurm.conf")}

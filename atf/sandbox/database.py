@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from atf.errors import CouldNotCheck, NotApplicable
-from atf.sandbox import fetch, files, programs
+from atf.sandbox import cache, fetch, files, programs
 from atf.sandbox.keeper import Keeper
 from atf.sandbox.network import Network, is_listening
 from atf.sandbox.programs import Programs
+from atf.slurm import releases
 
 _PLUGIN = "accounting_storage_mysql.so"
 # The data is thrown away, so nothing is spent on keeping it through a crash.
@@ -86,7 +87,8 @@ class Database:
 def provide(slurm: Programs) -> Database:
     """The programs that suit this Slurm, fetched first if they are missing."""
     beside = programs.locate([str(slurm.paths["slurmctld"].parent)], ["slurmdbd"])
-    slurmdbd = Programs(beside, slurm.prefix) if beside else _fetched("slurmdbd")
+    series = releases.series(slurm.version) if slurm.is_self_contained else None
+    slurmdbd = Programs(beside, slurm.prefix) if beside else _fetched("slurmdbd", series)
     if not beside and slurmdbd.version[:2] != slurm.version[:2]:
         raise NotApplicable(
             f"Slurm {slurm.version} has no slurmdbd, and this system's is {slurmdbd.version}"
@@ -94,19 +96,19 @@ def provide(slurm: Programs) -> Database:
     if slurmdbd.plugin_dir and not (slurmdbd.plugin_dir / _PLUGIN).exists():
         raise NotApplicable(f"the Slurm in {slurmdbd.prefix} was built without {_PLUGIN}")
     installed = programs.locate([*programs.usual_folders(), "/usr/libexec"], ["mariadbd"])
-    return Database(Programs(installed) if installed else _fetched("mariadbd"), slurmdbd)
+    return Database(Programs(installed) if installed else _fetched("mariadbd", series), slurmdbd)
 
 
-def _fetched(name: str) -> Programs:
-    if isinstance(root := _try_to_fetch(), str):
+def _fetched(name: str, series: str | None) -> Programs:
+    if isinstance(root := _try_to_fetch(series), str):
         raise NotApplicable(f"no accounting in a sandbox here: {root}")
     return Programs(programs.locate([str(root / "usr/sbin")], [name, "slurmd"]), root)
 
 
 @functools.cache
-def _try_to_fetch() -> Path | str:
+def _try_to_fetch(series: str | None) -> Path | str:
     """Once only: on a machine without a way out, each try takes long."""
     try:
-        return fetch.fetch(fetch.ACCOUNTING)
+        return fetch.fetch(cache.ACCOUNTING, series)
     except CouldNotCheck as error:
         return str(error)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import shutil
 import subprocess
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from atf.errors import CouldNotCheck
-from atf.sandbox import fetch
+from atf.errors import BadInput, CouldNotCheck
+from atf.sandbox import cache
 from atf.slurm.version import Version
 
 PREFIX_VARIABLE = "ATF_SLURM_PREFIX"
@@ -49,6 +50,10 @@ class Programs:
         found = (path for at in patterns for path in self.prefix.glob(f"{at}/auth_munge.so"))
         return next((path.parent for path in found), None)
 
+    @property
+    def is_self_contained(self) -> bool:
+        return self.prefix is not None and (self.prefix / cache.SELF_CONTAINED).exists()
+
     def by_usual_names(self, folder: Path) -> Programs:
         """The same, through links in `folder` for those that have another name.
 
@@ -69,12 +74,38 @@ class Programs:
             return environment
         ours = (name for name in ("srun", "slurmd") if name in self.paths)
         _prepend(environment, "PATH", [self.paths[name].parent for name in ours])
-        _prepend(environment, "LD_LIBRARY_PATH", fetch.library_folders(self.prefix))
+        if not self.is_self_contained:
+            _prepend(environment, "LD_LIBRARY_PATH", cache.library_folders(self.prefix))
         return environment
+
+
+_chosen: list[Programs] = []
+
+
+def choose(release: str) -> None:
+    """Makes `of_release` the programs of all sandboxes of this process."""
+    _chosen[:] = [of_release(release)]
+    provide.cache_clear()
+
+
+def of_release(release: str) -> Programs:
+    """Those of a series such as 24.11, fetched unless they are at hand, or those in a folder."""
+    if not (number := re.fullmatch(r"(\d+\.\d+)(\.\d+)?", release)):
+        if not (release and Path(release).is_dir()):
+            raise BadInput(f"{release!r} is neither a release such as 24.11, nor a folder")
+        return at(release)
+    if (found := find()) and f"{found.version}.".startswith(f"{release}."):
+        return found
+    found = _fetched(number[1])
+    if not f"{found.version}.".startswith(f"{release}."):
+        raise CouldNotCheck(f"of that series, only Slurm {found.version} can be fetched")
+    return found
 
 
 def find() -> Programs | None:
     """The programs that are at hand without fetching any."""
+    if _chosen:
+        return _chosen[0]
     if named := os.environ.get(PREFIX_VARIABLE):
         return _complete(Path(named).absolute(), f"{PREFIX_VARIABLE}={named}")
     search = usual_folders()
@@ -83,14 +114,14 @@ def find() -> Programs | None:
         paths = locate(search)
         if len(paths) == len(_REQUIRED):
             return Programs(paths)
-    cached = fetch.cache_folder()
+    cached = cache.cache_folder()
     return _complete(cached, f"{cached} (delete it to fetch again)") if cached.is_dir() else None
 
 
 @functools.cache
 def provide() -> Programs:
     """The programs, fetched into the cache folder first if they are missing."""
-    return find() or _complete(fetch.fetch(), "what was fetched")
+    return find() or _fetched(None)
 
 
 def at(prefix: Prefix) -> Programs:
@@ -100,6 +131,12 @@ def at(prefix: Prefix) -> Programs:
 
 def usual_folders() -> list[str]:
     return [*os.get_exec_path(), *_DAEMON_FOLDERS]
+
+
+def _fetched(series: str | None) -> Programs:
+    from atf.sandbox.fetch import fetch
+
+    return _complete(fetch(series=series), "what was fetched")
 
 
 def _complete(prefix: Path, label: str) -> Programs:
