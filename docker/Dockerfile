@@ -12,6 +12,8 @@ RUN printf '%s\n' 'Acquire::Check-Valid-Until "false";' 'Acquire::Languages "non
     && DEBIAN_FRONTEND=noninteractive apt-get install -y \
         mariadb-client-core mariadb-server-core mount munge procps python3-venv \
         slurm-client slurmctld slurmd slurmdbd systemd-standalone-sysusers \
+        # From 23.11 on.
+        $(apt-cache search --names-only '^sackd$' | cut -d ' ' -f 1) \
     # The package makes a key as it is installed. Ours is made when a cluster starts.
     && rm -rf /etc/munge/munge.key /var/lib/apt/lists/* /var/cache/apt/archives/*.deb \
     && useradd --system mysql \

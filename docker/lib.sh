@@ -5,7 +5,7 @@
 readonly IMAGES='22.05=bookworm 24.11=trixie 26.05=forky'
 readonly DEFAULT_VERSION=24.11
 # A profile is a folder in conf/, and compose.NAME.yaml if it changes the containers.
-readonly PROFILES='accounting confinement production shards'
+readonly PROFILES='accounting configless confinement production shards'
 
 # Apart from every status of pytest's, and what `docker run` itself uses.
 readonly COULD_NOT_RUN=125

@@ -1,6 +1,7 @@
 """Real NVIDIA cards are what Slurm says of them. Skipped where there is no card to ask.
 
 Each look at a card also checks that it is empty, healthy, and what site.toml demands.
+The smoke tests take from here only what test_each_kind.py does not see.
 """
 
 import pytest
@@ -11,8 +12,6 @@ from atf.gpu.inspection import Cards, binds_to_sockets
 from atf.rules.cards.promises import trespass
 
 from .support import case
-
-pytestmark = pytest.mark.smoke
 
 
 @pytest.fixture
@@ -34,7 +33,9 @@ def ask(cluster, node):
     "gres",
     [
         case("gpu:1", id="one GPU", whole_nodes_too=True),
-        case("gpu:2", id="two GPUs", gpus=2, whole_nodes_too=True),
+        pytest.param(
+            "gpu:2", id="two GPUs", marks=[needs(gpus=2, whole_nodes_too=True), pytest.mark.smoke]
+        ),
         case("shard:1", id="a shard", shard=True),
     ],
 )
@@ -65,22 +66,25 @@ def test_card_is_of_the_type_that_slurm_calls_it(cluster, node, ask):
         job.release()
 
 
+@pytest.mark.smoke
 def test_job_reaches_only_its_own_cards(cluster, node, ask):
     """A confined job that ignores its variables finds no other card. Unconfined is a warning."""
-    job = cluster.srun(gres="gpu:1", node=node)
-    (look,) = ask(job, reach=True)
-
-    if len(node.gpus) == 1:
-        job.release()
+    if len(node.gpus) > 1:
+        job = cluster.srun(gres="gpu:1", node=node)
+    else:
         try:
-            without_gpu = cluster.srun(node=node).started()
+            job = cluster.srun(node=node).started()
         except (Forbidden, Refused):
             raise NotApplicable(f"{node} has one GPU, and takes no job without it") from None
-        (look,) = ask(without_gpu, reach=True)
+        if job.allocation.devices:
+            raise NotApplicable(f"{node} has one GPU, and every job is given it")
+
+    (look,) = ask(job, reach=True)
     if trespass(look):
         raise NotApplicable("jobs are not confined, and can reach each other's cards")
 
 
+@pytest.mark.smoke
 @needs(
     alone=True,
     having={"tasks that are bound to CPUs, and GPUs that are bound to sockets": binds_to_sockets},

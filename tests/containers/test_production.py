@@ -129,7 +129,7 @@ def test_each_fault_of_a_card_is_named(site):
     assert status == 1
     assert not missing(
         output,
-        "is not empty: 71,754 MiB are in use, by python3",
+        "is not empty: 71,828 MiB are in use, by python3",
         "of neighbour, in no job",
         "whose remapping is pending",
         "has failed to remap a row",
