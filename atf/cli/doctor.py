@@ -46,7 +46,6 @@ def _version(context: click.Context, option: click.Parameter, value: str | None)
 @click.option("--defects", is_flag=True, help="Describe each known defect that users can meet.")
 @click.option(
     "--accept-defect",
-    "--atf-accept-defect",
     "accepted",
     multiple=True,
     metavar="ID",

@@ -35,6 +35,13 @@ GPU_ORDER = FindingKind(
 )
 
 
+def names_to_check(site: SiteConf, group: NodeGroup) -> list[str]:
+    """With gpu even while GresTypes lacks it, so that one restart mends all."""
+    return list(
+        dict.fromkeys(site.slurm.members("GresTypes") + ["gpu"] * bool(group.promised("gpu")))
+    )
+
+
 def check_declaration(site: SiteConf, group: NodeGroup) -> Iterator[Finding]:
     """Judge `Gres=` by itself, and the names of both files against GresTypes."""
     place, types = group.node.place_of("Gres"), site.slurm.members("GresTypes")
@@ -81,8 +88,19 @@ def check(site: SiteConf, group: NodeGroup, name: str) -> Iterator[Finding]:
         # With AutoDetect the count is the hardware's, which no file shows.
         if not group.autodetect:
             yield from _gpus(site, group)
+        elif (named := sum(it.devices for it in group.lines_of("gpu"))) > group.promised("gpu"):
+            yield unused(group, named, "gres.conf names")
     elif name in SHARED:
         yield from shares.check(group, name)
+
+
+def unused(group: NodeGroup, count: int, source: str) -> Finding:
+    return UNUSED_GPUS.warning(
+        group.node.place_of("Gres"),
+        f"slurm.conf promises {group.promised('gpu')} GPUs, and {source} {count}. Slurm leaves "
+        "the rest out without draining the node, and no job gets them.",
+        f"Write all {count} in Gres=, unless the rest are held back on purpose.",
+    )
 
 
 def _undeclared(site: SiteConf, group: NodeGroup, name: str) -> Iterator[Finding]:
@@ -99,8 +117,8 @@ def _undeclared(site: SiteConf, group: NodeGroup, name: str) -> Iterator[Finding
     fix += "." if name in site.slurm.members("GresTypes") else f", and {name} to GresTypes."
     yield NOT_DECLARED.error(
         group.node.place,
-        f"{source.place} gives the node {name}, but its Gres= in slurm.conf does not. Slurm does "
-        f"not complain: it shows the node without {name} and runs no {name} job on it.",
+        f"{source.place.path.name} gives the node {name}, but its Gres= in slurm.conf does not. "
+        f"Slurm does not complain: it shows the node without {name} and runs no {name} job on it.",
         fix,
     )
 

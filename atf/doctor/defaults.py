@@ -6,7 +6,8 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 
-from atf.cluster import limits
+from atf.cluster import fit, limits
+from atf.cluster.fit import Amount
 from atf.cluster.node import Node
 from atf.cluster.request import Request
 from atf.conf.conffile import Place
@@ -31,6 +32,7 @@ FEW_CPUS = FindingKind("too-few-cpus", "fewer cores than GPUs: some GPUs are nev
 PLAIN_JOB = Request({"gres": "gpu:1"})
 _PLAIN = "a job that asks only for --gres=gpu:1"
 
+_FOR_MEMORY = ("DefMemPerGPU", "DefMemPerCPU", "DefMemPerNode")
 _FOR_EACH_GPU = ("DefCpuPerGPU", "DefMemPerGPU")
 
 Where = Callable[[str], Place | None]
@@ -44,11 +46,14 @@ def check(site: SiteConf, version: Version) -> Iterator[Finding]:
     for partition in site.slurm.partitions:
         members = site.slurm.nodes_of(partition)
         settings = limits.settings_in(_as_shown(partition), config)
+        found: dict[Place, list[Finding]] = {}
         for group in site.gpu_groups:
             if names := tuple(name for name in group.names if name in members):
-                where = functools.partial(_place, group.node, partition, site.slurm)
-                node = Node(_record(group), settings)
-                for finding in (*of_node(node, where), *_bound_cores(node, group)):
+                node, line = Node(_record(group), settings), group.node.place
+                if line not in found or not line.line:  # gres.conf may split a line's nodes
+                    where = functools.partial(_place, group.node, partition, site.slurm)
+                    found[line] = list(of_node(node, where))
+                for finding in (*found[line], *_bound_cores(node, group)):
                     yield dataclasses.replace(finding, nodes=names)
 
 
@@ -56,10 +61,10 @@ def of_node(node: Node, where: Where = lambda key: None) -> Iterator[Finding]:
     """`node` has the settings of one of its partitions."""
     is_whole = _is_whole(node)
     gpus = 1 if is_whole else total(node.record.gres, "gpu")
-    cpus = limits.default_cpus(node)
+    plain, room = fit.least(PLAIN_JOB, node), fit.Room.idle(node)
     if each := limits.amount(node, "DefCpuPerGPU"):
-        need = limits.Default(max(each, cpus.amount), f"DefCpuPerGPU={each}")
-        yield from _fit(need, node.cpus, "CPUs", gpus, where)
+        need = Amount(each if is_whole else plain.cpus.number, f"DefCpuPerGPU={each}")
+        yield from _fit(need, room.cpus, "CPUs", gpus, where)
     if node.cores < gpus and not _shares_cores(node):
         yield FEW_CPUS.warning(
             where("NodeName"),
@@ -67,14 +72,15 @@ def of_node(node: Node, where: Where = lambda key: None) -> Iterator[Finding]:
             "one-GPU jobs wait beside idle GPUs.",
             "Write CPUs=, or Sockets= and CoresPerSocket=, as `slurmd -C` prints them.",
         )
-    # What Slurm holds against the node even where it does not count memory.
-    too_large = [it for it in limits.default_memory(node, 1, 0) if it.amount > node.memory]
-    needs = limits.default_memory(node, min(cpus.amount, node.cpus)) * node.tracks_memory
+    # Slurm holds the default for a job without GPUs against the node, even if it counts no memory.
+    bare = fit.least(Request({}), node).memory
+    needs = [bare] * (bool(bare.setting) and bare.number > node.memory)
+    needs += [plain.memory] * (plain.memory.setting.startswith("Def") and node.tracks_memory)
     if node.record.number("RealMemory") == 1:
-        yield from _no_memory(node, [*too_large, *needs], where)
-    elif too_large or needs:
-        yield from _fit((too_large or needs)[0], node.memory, "MB", gpus, where)
-    elif not limits.default_memory(node, 1):
+        yield from _no_memory(node, needs, where)
+    elif needs:
+        yield from _fit(needs[0], Amount(node.memory), "MB", gpus, where)
+    elif not any(limits.amount(node, key) for key in _FOR_MEMORY):
         is_shared = gpus > 1 or (bool(node.sharing) and not is_whole)
         yield from _no_default(node, where, is_shared=is_shared)
     if node.sharing and node.tracks_memory and node.memory > 1 and not is_whole:
@@ -109,7 +115,9 @@ def _bound_cores(node: Node, group: NodeGroup) -> Iterator[Finding]:
 
 
 def _no_default_for_shares(node: Node, where: Where) -> Iterator[Finding]:
-    if limits.amount(node, "DefMemPerGPU") and not limits.default_memory(node, 1, 0):
+    if limits.amount(node, "DefMemPerGPU") and not any(
+        limits.amount(node, key) for key in _FOR_MEMORY[1:]
+    ):
         yield NO_DEFAULT.warning(
             where("DefMemPerGPU"),
             "DefMemPerGPU does not hold for shares, so a job that asks only for "
@@ -123,8 +131,8 @@ def _set(node: Node, keys: str) -> str:
     return f"Set {keys}{', unless your submit filter sets one' if has_filter else ''}."
 
 
-def _no_memory(node: Node, needs: list[limits.Default], where: Where) -> Iterator[Finding]:
-    is_refused = any(need.amount > 1 for need in needs)
+def _no_memory(node: Node, needs: list[Amount], where: Where) -> Iterator[Finding]:
+    is_refused = any(need.number > 1 for need in needs)
     if is_refused or node.tracks_memory:
         effect = f"{_PLAIN} is refused" if is_refused else "one job takes it, and --mem is refused"
         cause = f"Without RealMemory= the node has 1 MB, so {effect}."
@@ -143,15 +151,17 @@ def _no_default(node: Node, where: Where, *, is_shared: bool) -> Iterator[Findin
         yield NO_DEFAULT.warning(where("SelectTypeParameters"), cause, fix)
 
 
-def _fit(need: limits.Default, has: int, unit: str, gpus: int, where: Where) -> Iterator[Finding]:
+def _fit(need: Amount, has: Amount, unit: str, gpus: int, where: Where) -> Iterator[Finding]:
     key, _, value = need.setting.partition("=")
-    cause = f"With {need.setting}, {_PLAIN} needs {need.amount} {unit}, and the node has {has}. "
-    fitting = max(1, int(value) * has // (need.amount * gpus))
-    fix = f"Lower {key} to {fitting}, here or in a partition for these nodes."
-    if need.amount > has:
+    there = f"{has.setting} allows" if has.setting else "the node has"
+    cause = f"With {need.setting}, {_PLAIN} needs {need.number} {unit}, and {there} {has.number}. "
+    fitting = max(1, int(value) * has.number // (need.number * gpus))
+    fix = f"Lower {key} to {fitting}, here or in a partition for these nodes"
+    fix += f", or raise {has.setting.partition('=')[0]}." if has.setting else "."
+    if need.number > has.number:
         yield TOO_LARGE.error(where(key), cause + "It cannot run there.", fix)
-    elif need.amount * gpus > has:
-        cause += f"Such jobs can use only {has // need.amount} of its {gpus} GPUs at once."
+    elif need.number * gpus > has.number:
+        cause += f"Such jobs can use only {has.number // need.number} of its {gpus} GPUs at once."
         yield TOO_LARGE.warning(where(key), cause, fix)
 
 

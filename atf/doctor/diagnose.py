@@ -11,7 +11,18 @@ from atf.conf.conffile import Malformed
 from atf.conf.gresconf import GresConf
 from atf.conf.siteconf import SiteConf, locate
 from atf.conf.slurmconf import SlurmConf
-from atf.doctor import access, cores, defaults, exposure, files, live, machine, running, settings
+from atf.doctor import (
+    access,
+    cores,
+    defaults,
+    exposure,
+    files,
+    live,
+    machine,
+    running,
+    settings,
+    upkeep,
+)
 from atf.doctor.counts import NO_GPU_LINE
 from atf.doctor.finding import Diagnosis, Finding, merged
 from atf.doctor.live import NOWHERE, Live
@@ -49,7 +60,7 @@ def of_files(
         *files.check(site, version, _plugins(programs, version)),
         *access.check(site, version),
     ]
-    findings += defaults.check(site, version)
+    findings += (*defaults.check(site, version), *upkeep.check(site))
     diagnosis = dataclasses.replace(
         diagnosis,
         findings=merged(findings),
@@ -126,6 +137,7 @@ def examine(
         *live.weigh((finding for finding in then if finding in holding_now), site, cluster),
         *(finding for finding in then if finding not in holding_now),
         *(_silent(on_file, version, cluster) if on_file else ()),
+        *upkeep.check(site if on_file else as_shown),
         *running.check(cluster, set(_gpu_nodes(on_file) if on_file else ())),
         *live.drift(site, cluster),
     ]
@@ -225,7 +237,7 @@ def _with_loading(
     errors = [it for it in diagnosis.findings if it.surely_stops_node]
     loading = load(site, programs, broken={name for it in errors for name in it.nodes})
     # Where a rule names the same line, it knows the cause and the cure.
-    explained = {it.place for it in errors}
+    explained = {place for it in errors for place in (it.place, *it.more_places)}
     new = [it for it in loading.findings if not it.place or it.place not in explained]
     return dataclasses.replace(
         diagnosis,
@@ -237,11 +249,9 @@ def _with_loading(
 
 def _with_defects(diagnosis: Diagnosis, version: Version, *views: SiteConf) -> Diagnosis:
     """Only those that are harmful here are findings, and come last."""
-    harmful = {it.id for it in exposure.harmful(views[0], version)}
-    exposed = [
-        dataclasses.replace(it, defect=it.id.removeprefix(exposure.PREFIX))
-        for it in merged(it for site in views for it in exposure.check(site, version))
-    ]
+    found = [list(exposure.check(site, version)) for site in views]
+    harmful = {it.id for it in found[0] if exposure.is_harmful(it, views[0])}
+    exposed = merged(it for each in found for it in each)
     return dataclasses.replace(
         diagnosis,
         findings=(*diagnosis.findings, *(it for it in exposed if it.id in harmful)),

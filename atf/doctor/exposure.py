@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from atf.conf.siteconf import NodeGroup, SiteConf
-from atf.defects import DEFECTS, Defect, Trait
+from atf.defects import Trait, every, find
 from atf.doctor.finding import Finding
+from atf.doctor.settings import select_type
 from atf.slurm.gres import SHARED
 from atf.slurm.releases import allocates_sockets
 from atf.slurm.version import Version
@@ -15,31 +16,46 @@ PREFIX = "defect:"
 
 
 def check(site: SiteConf, version: Version) -> Iterator[Finding]:
-    return (finding for _, finding in _exposed(site, version))
+    alike: dict[frozenset[Trait], list[str]] = {}
+    shared = traits_of_site(site, version)
+    for group in site.gpu_groups:
+        has = frozenset(trait for trait, is_so in (shared | traits(group)).items() if is_so)
+        alike.setdefault(has, []).extend(group.names)
+    for defect in (defect for defect in every() if defect.is_expected_on(version)):
+        needed = defect.traits
+        exposed = (nodes for has, nodes in alike.items() if needed and has.issuperset(needed))
+        if names := tuple(name for nodes in exposed for name in nodes):
+            cause = f"Slurm {version} has a known defect. {defect.description}"
+            name = PREFIX + defect.id
+            yield Finding(name, "warning", cause, defect.way_out, None, names, defect=defect.id)
 
 
-def harmful(site: SiteConf, version: Version) -> Iterator[Finding]:
-    """Those of `check` by which this site's jobs can get at each other's GPUs."""
-    for defect, finding in _exposed(site, version):
-        if defect.is_harmful(is_confined=site.confines_devices):
-            yield finding
+def is_harmful(finding: Finding, site: SiteConf) -> bool:
+    """Whether this site's jobs can get at each other's GPUs by a defect that `check` found."""
+    return find(finding.defect or "").is_harmful(is_confined=site.confines_devices)
 
 
-def _exposed(site: SiteConf, version: Version) -> Iterator[tuple[Defect, Finding]]:
-    defects = [defect for defect in DEFECTS.values() if defect.is_expected_on(version)]
-    # A partition may choose its own.
-    records = (site.slurm, *site.slurm.partitions)
-    by_socket = any(allocates_sockets(each.value("SelectTypeParameters")) for each in records)
-    for group in site.groups:
-        has = traits(group, by_socket=by_socket) if group.promised("gpu") else {}
-        for defect in defects:
-            if defect.traits and all(map(has.get, defect.traits)):
-                cause = f"Slurm {version} has a known defect. {defect.description}"
-                name = PREFIX + defect.id
-                yield defect, Finding(name, "warning", cause, defect.way_out, None, group.names)
+def traits_of_site(site: SiteConf, version: Version) -> dict[Trait, bool]:
+    conf, groups = site.slurm, site.gpu_groups
+    records = (conf, *conf.partitions)  # a partition may choose its own
+
+    def is_set(key: str) -> bool:
+        return any(each.number(key) for each in records)
+
+    return {
+        Trait.CR_SOCKET: any(allocates_sockets(it.value("SelectTypeParameters")) for it in records),
+        Trait.SEVERAL_NODES: sum(len(group.names) for group in groups) > 1,
+        Trait.UNLIKE_NODES: len({group.promised("gpu") for group in groups}) > 1,
+        Trait.MAX_MEM_PER_CPU: is_set("MaxMemPerCPU"),
+        Trait.DEF_CPU_PER_GPU: is_set("DefCpuPerGPU"),
+        Trait.DEF_MEM_PER_GPU: is_set("DefMemPerGPU"),
+        Trait.PREEMPTION: conf.value("PreemptType").lower() not in ("", "preempt/none"),
+        Trait.ACCOUNTING: conf.has_database,
+        Trait.LINEAR: "linear" in select_type(conf, version),
+    }
 
 
-def traits(group: NodeGroup, *, by_socket: bool) -> dict[Trait, bool]:
+def traits(group: NodeGroup) -> dict[Trait, bool]:
     """Whether nodes with GPUs have each trait."""
     types = {item.type for item in group.declared("gpu") if item.type}
     shared = [name for name in SHARED if group.promised(name)]
@@ -60,7 +76,9 @@ def traits(group: NodeGroup, *, by_socket: bool) -> dict[Trait, bool]:
         Trait.CORES: has_cores,
         Trait.NO_CORES: not has_cores,
         Trait.LINKS: bool(group.autodetect) or any(line.links for line in lines),
-        Trait.CR_SOCKET: by_socket,
+        Trait.THREADS: group.node.topology.cpus > group.node.topology.cores,
+        Trait.RESTRICTED_CORES: bool(group.node.number("RestrictedCoresPerGPU")),
+        Trait.OTHER_GRES: any(item.name not in ("gpu", *SHARED) for item in group.node.gres),
     }
 
 

@@ -27,12 +27,12 @@ def check(
     except BadInput:
         pass  # the verdict lists it as unread
     for group in site.groups:
-        for finding in _group(site, group, version):
-            if (
-                group.promised("gpu")
-                and site.may_have_own_gres(group)
-                and _is_about_gres(finding, group)
-            ):
+        is_in_doubt = bool(group.promised("gpu")) and site.may_have_own_gres(group)
+        of_lines = {line.place for line in group.lines}
+        found = [(it, it.place in of_lines) for it in counts.check_declaration(site, group)]
+        found += ((it, True) for it in _against_gres_conf(site, group, version))
+        for finding, is_about_gres in found:
+            if is_in_doubt and is_about_gres:
                 fix = f"{finding.fix} {_OWN_FILE}"
                 finding = dataclasses.replace(finding, severity="warning", fix=fix)
             yield dataclasses.replace(finding, nodes=group.names)
@@ -44,13 +44,8 @@ def malformed(error: Malformed) -> Finding:
     return SYNTAX.stopper(error.place, cause, "Correct the line: no daemon that reads it starts.")
 
 
-def _is_about_gres(finding: Finding, group: NodeGroup) -> bool:
-    return any(line.place == finding.place for line in group.lines)
-
-
-def _group(site: SiteConf, group: NodeGroup, version: Version) -> Iterator[Finding]:
-    yield from counts.check_declaration(site, group)
-    for name in dict.fromkeys(site.slurm.members("GresTypes")):
+def _against_gres_conf(site: SiteConf, group: NodeGroup, version: Version) -> Iterator[Finding]:
+    for name in counts.names_to_check(site, group):
         faults = list(lines.check(group, name, version))
         yield from faults
         # Counting lines that slurmd refuses would only report the same fault again.

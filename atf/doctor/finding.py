@@ -32,6 +32,8 @@ class Finding:
     """Whether the nodes cannot serve with this fault. In a warning the fault is only suspected."""
     defect: str | None = None
     """The known defect of Slurm's that this comes down to."""
+    more_places: tuple[Place, ...] = ()
+    """Other lines that have the same fault."""
 
     @property
     def surely_stops_node(self) -> bool:
@@ -42,6 +44,7 @@ class Finding:
         return dataclasses.replace(self, cause=cause, defect=defect)
 
     def as_json(self) -> dict[str, Any]:
+        more = [{"file": str(place.path), "line": place.line} for place in self.more_places]
         return {
             "id": self.id,
             "severity": self.severity,
@@ -49,6 +52,7 @@ class Finding:
             "fix": self.fix,
             "file": str(self.place.path) if self.place else None,
             "line": self.place.line if self.place else None,
+            **({"more_lines": more} if more else {}),
             "nodes": list(self.nodes),
             "slurm_says": self.slurm_says,
         }
@@ -77,12 +81,19 @@ SYNTAX = FindingKind("syntax", "a line or key that Slurm cannot read: daemons do
 
 
 def merged(findings: Iterable[Finding]) -> tuple[Finding, ...]:
-    """Errors first, and findings that differ only in their nodes as one."""
-    nodes: dict[Finding, dict[str, None]] = {}
+    """Errors first, and findings that differ only in their nodes and lines as one."""
+    alike: dict[Finding, tuple[dict[str, None], dict[Place, None]]] = {}
     for finding in findings:
-        key = dataclasses.replace(finding, nodes=())
-        nodes.setdefault(key, {}).update(dict.fromkeys(finding.nodes))
-    joined = (dataclasses.replace(key, nodes=tuple(names)) for key, names in nodes.items())
+        key = dataclasses.replace(finding, nodes=(), place=None, more_places=())
+        nodes, places = alike.setdefault(key, ({}, {}))
+        nodes.update(dict.fromkeys(finding.nodes))
+        places.update(dict.fromkeys(filter(None, (finding.place, *finding.more_places))))
+    joined = (
+        dataclasses.replace(
+            key, nodes=(*nodes,), place=next(iter(places), None), more_places=(*places,)[1:]
+        )
+        for key, (nodes, places) in alike.items()
+    )
     return tuple(sorted(joined, key=lambda finding: finding.severity != "error"))
 
 

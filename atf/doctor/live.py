@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -33,7 +34,10 @@ NOWHERE = Place(Path("the controller"), 0)
 
 _ASLEEP = frozenset({"FUTURE", "POWERED_DOWN", "POWERING_DOWN", "POWERING_UP"})
 _BROKEN = frozenset({"DOWN", "DRAIN", "FAIL", "INVAL", "INVALID_REG"})
-_SETTINGS = ("GresTypes", "SelectType", "SelectTypeParameters", "SlurmdParameters", "TaskPlugin")
+_SETTINGS = (
+    "AccountingStorageTRES", "AccountingStorageType", "GresTypes", "MaxMemPerCPU", "PreemptType",
+    "ProctrackType", "SelectType", "SelectTypeParameters", "SlurmdParameters", "TaskPlugin",
+)  # fmt: skip
 _NODE_KEYS = {
     "Gres": "Gres",
     "Sockets": "Sockets",
@@ -85,11 +89,16 @@ class Live:
     def as_conf(self, names: Iterable[str]) -> SlurmConf:
         """The controller's settings and these of its nodes, as if they stood in a file."""
         settings = _settings({key: self.config.get(key.lower(), "") for key in _SETTINGS})
-        nodes = []
+        alike: dict[tuple[str, ...], list[str]] = {}
         for name in names:
             fields = self.nodes[name].fields
-            values = {key: fields.get(field, "") for key, field in _NODE_KEYS.items()}
-            nodes.append(NodeLine(_settings(values), NOWHERE, (name,)))
+            alike.setdefault(tuple(fields.get(it, "") for it in _NODE_KEYS.values()), []).append(
+                name
+            )
+        nodes = (
+            NodeLine(_settings(dict(zip(_NODE_KEYS, values, strict=True))), NOWHERE, tuple(like))
+            for values, like in alike.items()
+        )
         return SlurmConf(settings, NOWHERE, tuple(nodes), (), ())
 
 
@@ -135,22 +144,24 @@ def drift(site: SiteConf, live: Live) -> Iterator[Finding]:
     """Where slurm.conf promises other GPUs, types or shares than the controller hands out."""
     names = set(site.slurm.members("GresTypes")) & {"gpu", *SHARED}
     for group in site.groups:
+        alike: dict[str, list[str]] = {}
         for node in filter(live.is_up, group.names):
-            for name in sorted(names):
-                promised = group.declared(name)
-                shown = [it for it in live.nodes[node].gres if it.name == name and it.count]
-                # The controller adds the types that gres.conf or AutoDetect gives.
-                by_type = any(item.type for item in promised)
-                if _amounts(promised, by_type) != _amounts(shown, by_type):
-                    on_file, running = (
-                        ",".join(map(str, it)) or f"no {name}" for it in (promised, shown)
-                    )
-                    finding = NOT_APPLIED.warning(
-                        group.node.place_of("Gres"),
-                        f"This file gives the node {on_file}, and the controller {running}.",
-                        "Bring the copies of slurm.conf in line, and restart the daemons.",
-                    )
-                    yield dataclasses.replace(finding, nodes=(node,))
+            alike.setdefault(live.nodes[node].fields.get("Gres", ""), []).append(node)
+        for nodes, name in itertools.product(alike.values(), sorted(names)):
+            promised = group.declared(name)
+            shown = [it for it in live.nodes[nodes[0]].gres if it.name == name and it.count]
+            # The controller adds the types that gres.conf or AutoDetect gives.
+            by_type = any(item.type for item in promised)
+            if _amounts(promised, by_type) != _amounts(shown, by_type):
+                on_file, running = (
+                    ",".join(map(str, it)) or f"no {name}" for it in (promised, shown)
+                )
+                finding = NOT_APPLIED.warning(
+                    group.node.place_of("Gres"),
+                    f"This file gives the node {on_file}, and the controller {running}.",
+                    "Bring the copies of slurm.conf in line, and restart the daemons.",
+                )
+                yield dataclasses.replace(finding, nodes=tuple(nodes))
 
 
 def _amounts(items: list[Gres], by_type: bool) -> Counter[str]:

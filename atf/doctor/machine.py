@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
+import re
 import shutil
 import socket
 import stat
@@ -13,6 +15,7 @@ from pathlib import Path
 
 from atf.conf.gresconf import GresLine
 from atf.conf.siteconf import NodeGroup, SiteConf
+from atf.doctor import counts
 from atf.doctor.finding import Finding, FindingKind
 from atf.sandbox.network import own_address
 from atf.slurm.releases import supports
@@ -26,6 +29,8 @@ AUTODETECT_UNAVAILABLE = FindingKind(
     "autodetect-unavailable", "`AutoDetect=` that this release or build lacks"
 )
 
+_STAND_IN_GPUS = "fake_gpus.conf"
+_DEV, _AMD_NODES = Path("/dev"), Path("/sys/class/kfd/kfd/topology/nodes")
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _PLUGIN_FOLDERS = ("lib*/slurm*", "lib/*/slurm*")
 _DETECTIONS = ("nvml", "rsmi", "oneapi", "nrt", "nvidia", "full")
@@ -58,10 +63,31 @@ def check(
     if any(item.name == "gpu" for item in group.node.gres):
         for finding in _autodetect(group, version, plugin_dir, local=bool(local)):
             yield dataclasses.replace(finding, nodes=group.names)
+        for found, nodes in _detected(site, group, local):
+            if found > group.promised("gpu") > 0:
+                finding = counts.unused(group, found, "AutoDetect finds")
+                yield dataclasses.replace(finding, nodes=nodes)
     for line in group.lines:
-        if line.name in site.slurm.members("GresTypes") and (local or group.promised(line.name)):
+        if line.name in counts.names_to_check(site, group) and (local or group.promised(line.name)):
             for finding in _devices(line, local=bool(local)):
                 yield dataclasses.replace(finding, nodes=local or group.names)
+
+
+def _detected(
+    site: SiteConf, group: NodeGroup, local: tuple[str, ...]
+) -> Iterator[tuple[int, tuple[str, ...]]]:
+    """How many GPUs AutoDetect finds on which nodes, where that can be seen from here."""
+    with contextlib.suppress(OSError):
+        if site.has_file(_STAND_IN_GPUS):  # slurmd takes its lines for what it detects
+            lines = (
+                site.gres_path.with_name(_STAND_IN_GPUS).read_text(errors="replace").splitlines()
+            )
+            yield sum("|" in line and not line.startswith("#") for line in lines), group.names
+        elif group.autodetect and local:
+            cards = len(list(_DEV.glob("nvidia[0-9]*")))
+            for file in _AMD_NODES.glob("*/properties"):  # the CPUs are among them, without SIMDs
+                cards += bool(re.search(r"(?m)^simd_count [1-9]", file.read_text()))
+            yield cards, local
 
 
 def _devices(line: GresLine, *, local: bool) -> Iterator[Finding]:

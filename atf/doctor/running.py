@@ -16,25 +16,36 @@ from atf.waits import lacks
 STRANDED = FindingKind(
     "stranded-gpus", "idle GPUs beside which no CPU or memory is free, at this moment"
 )
+# Nodes that agree in these have the same findings.
+_TELLING = (
+    "Gres", "GresUsed", "Partitions", "Sockets", "CoresPerSocket", "CPUTot", "CPUEfctv", "CPUAlloc",
+    "RealMemory", "MemSpecLimit", "AllocMem",
+)  # fmt: skip
 
 
 def check(live: Live, on_file: Collection[str]) -> Iterator[Finding]:
     """The nodes `on_file` have been judged by their lines."""
     settings = {name: limits.settings_in(it, live.config) for name, it in live.partitions.items()}
-    stranded: dict[str, tuple[int, str]] = {}
+    alike: dict[tuple[object, ...], list[str]] = {}
     for name, record in live.nodes.items():
+        key = name in on_file, bool(record.trouble), *map(record.fields.get, _TELLING)
+        alike.setdefault(key, []).append(name)
+    stranded: dict[str, tuple[int, str]] = {}
+    for names in alike.values():
+        record = live.nodes[names[0]]
         if not total(record.gres, "gpu"):
             continue
         views = [
             Node(record, settings[it]) for it in record.members("Partitions") if it in settings
         ]
-        if name not in on_file:
+        if names[0] not in on_file:
             found = [finding for node in views for finding in defaults.of_node(node)]
             found += access.of_node(Node(record, live.config), has_partitions=bool(settings))
-            yield from (dataclasses.replace(finding, nodes=(name,)) for finding in found)
+            yield from (dataclasses.replace(finding, nodes=tuple(names)) for finding in found)
         reasons = [_stranded(node) for node in views if record.number("CPUAlloc")]
         if reasons and all(reasons):
-            stranded[name] = fit.Room.free(views[0]).has("gpu").number, str(reasons[0])
+            idle = fit.Room.free(views[0]).has("gpu").number
+            stranded.update(dict.fromkeys(names, (idle, str(reasons[0]))))
     if stranded:
         first, (_, reason) = next(iter(stranded.items()))
         finding = STRANDED.warning(

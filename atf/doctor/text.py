@@ -62,6 +62,7 @@ def findings(found: Iterable[Finding]) -> Iterator[tuple[str, str]]:
         if len(nodes) > 2 * _WIDTH:
             nodes = f"{nodes[: 2 * _WIDTH]}... ({len(finding.nodes)} in all)"
         details = {
+            "also": _also(finding),
             "nodes": nodes,
             "cause": finding.cause,
             "slurm": finding.slurm_says,
@@ -75,6 +76,12 @@ def findings(found: Iterable[Finding]) -> Iterator[tuple[str, str]]:
         if number > _MOST_OF_A_KIND:
             more = number - _MOST_OF_A_KIND
             yield f"{severity}: {more} more of {id}; `atf doctor --json` lists them all", ""
+
+
+def _also(finding: Finding) -> str:
+    places, more = finding.more_places[:3], len(finding.more_places[3:])
+    named = ", ".join(f"{place.path.name}:{place.line}" for place in places)
+    return named + f" and {more} more lines" * bool(more)
 
 
 def wrapped(label: str, text: str) -> str:

@@ -36,7 +36,8 @@ _CLUSTER = {
 _PARTITION = {
     **_SIZES,
     "DefaultTime": _TIME,
-    "Exclusive": r"no|node|user",
+    "Exclusive": r"no|node|user|topo",
+    "ExclusiveTopo": r"yes|no",
     "ExclusiveUser": r"yes|no",
     "LLN": r"yes|no",
     "MaxCPUsPerNode": _NUMBER,
@@ -91,8 +92,9 @@ def of_cluster(conf: Record, *, with_database: bool = False) -> Sorted:
     return result
 
 
-def of_partition(partition: Record) -> Sorted:
-    return _sort(partition, _PARTITION, handled={"partitionname", "nodes", "default"})
+def of_partition(partition: Record, more: Mapping[str, str] | None = None) -> Sorted:
+    allowed = {**_PARTITION, **(more or {})}
+    return _sort(partition, allowed, handled={"partitionname", "nodes", "default"})
 
 
 def fits(pattern: str, value: str) -> bool:

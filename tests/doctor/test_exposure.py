@@ -51,10 +51,12 @@ def test_a_partitions_own_setting_exposes_too(write):
 
 def test_only_what_gives_a_gpu_twice_or_shows_it_is_harmful(write):
     site = SiteConf.read(write("Gres=gpu:2,mps:200", GPUS))
-    found = {each.id for each in exposure.harmful(site, Version(26, 5, 5))}
+    exposed = exposure.check(site, Version(26, 5, 5))
+    found = {each.id for each in exposed if exposure.is_harmful(each, site)}
     assert found == {"defect:restart-forgets-shared-gpu"}
 
 
 def test_every_trait_can_be_told_from_the_files(write):
-    (group,) = SiteConf.read(write("Gres=gpu:2", GPUS)).groups
-    assert set(exposure.traits(group, by_socket=False)) == set(Trait)
+    site = SiteConf.read(write("Gres=gpu:2", GPUS))
+    shared = exposure.traits_of_site(site, Version(26, 5, 5))
+    assert {*shared, *exposure.traits(site.groups[0])} == set(Trait)

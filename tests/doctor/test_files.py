@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 from atf.conf.siteconf import SiteConf
-from atf.doctor import diagnose, files
+from atf.doctor import diagnose, files, machine
 from atf.slurm.version import Version
+from tests.doctor.conftest import listed
 
 GPUS = "Name=gpu File=/dev/nvidia[0-1]"
 ONE, OTHER = "Name=gpu File=/dev/nvidia0", "Name=gpu File=/dev/nvidia1"
@@ -144,11 +145,59 @@ def test_an_empty_folder_and_a_site_without_gpus_are_no_verdict(write, doctor, t
 
 
 def test_many_of_a_kind_are_cut_short_but_not_in_json(write, doctor):
-    nodes = "\n".join(f"NodeName=x{number} Gres=gpu:2" for number in range(29))
+    nodes = "\n".join(f"NodeName=x{number} Gres=gpu:{number}" for number in range(3, 32))
     folder = write("Gres=gpu:2", None, more=nodes)
     assert "error: 20 more of no-gpu-line" in doctor("--conf", folder, *NEWEST).stdout
     findings = json.loads(doctor("--conf", folder, "--json", *NEWEST).stdout)["findings"]
     assert [finding["id"] for finding in findings].count("no-gpu-line") == 30
+
+
+def test_a_fault_that_many_lines_repeat_is_said_once(write, doctor):
+    lines = "\n".join(f"NodeName=x{n} Name=gpu Type=a File=/dev/nvidia[0-1]" for n in range(30))
+    folder = write("", lines, more="NodeName=x[0-29] CPUs=4 RealMemory=9 Gres=gpu:b:2")
+    findings = json.loads(doctor("--conf", folder, "--json", *NEWEST).stdout)["findings"]
+    (fault,) = (each for each in findings if each["id"] == "type-mismatch")
+    assert (fault["line"], len(fault["more_lines"]), len(fault["nodes"])) == (1, 29, 30)
+    assert "gres.conf:4 and 26 more lines" in doctor("--conf", folder, *NEWEST).stdout
+
+
+FOUR_CARDS = "\n".join(f"fake_gpus.conf: a|12|0-5|(null)|/dev/nvidia{n}" for n in range(4))
+
+
+@pytest.mark.parametrize(
+    ("edits", "expected"),
+    [
+        (["proctrack/cgroup -> proctrack/linuxproc"], ["warning orphans-keep-gpus slurm.conf:3"]),
+        (
+            ["slurm.conf: AccountingStorageType=accounting_storage/slurmdbd"],
+            ["warning gpus-unaccounted slurm.conf:11"],
+        ),
+        (
+            ["Default=YES -> DefCpuPerGPU=4 MaxCPUsPerNode=2"],
+            ["error default-too-large slurm.conf:10"],
+        ),
+        (
+            ["Name=gpu File=/dev/nvidia[0-2] -> AutoDetect=nvidia", *FOUR_CARDS.splitlines()],
+            ["warning unused-gpus slurm.conf:9"],
+        ),
+        (
+            ["GresTypes=gpu -> #", "nvidia[0-2] -> nvidia[0-1]"],
+            ["error not-in-grestypes slurm.conf:9", "error too-few-files gres.conf:1"],
+        ),
+    ],
+)
+def test_faults_of_which_slurm_says_nothing(edited, edits, expected):
+    assert listed(diagnose.of_files(edited(*edits), Version(26, 5, 5))) == expected
+
+
+def test_cards_of_this_machine_that_gres_leaves_out(edited, monkeypatch, tmp_path):
+    for name in ("nvidia0", "nvidia1", "nvidia2", "nvidia3", "nvidiactl"):
+        (tmp_path / name).touch()
+    monkeypatch.setattr(machine, "_DEV", tmp_path)
+    monkeypatch.setattr(machine, "_own_names", lambda: {"b2"})
+    folder = edited("Name=gpu File=/dev/nvidia[0-2] -> AutoDetect=nvidia")
+    (finding,) = diagnose.of_files(folder, Version(26, 5, 5)).findings
+    assert (finding.nodes, "AutoDetect finds 4" in finding.cause) == (("b2",), True)
 
 
 def test_json_keeps_to_format_1(write, doctor, monkeypatch):

@@ -65,6 +65,7 @@ def test_what_slurm_accepts_in_silence_is_found_without_files():
     assert {f.id: f.nodes for f in found if not f.defect} == {
         "default-too-large": ("n1",),
         "no-partition": ("n2",),
+        "orphans-keep-gpus": ("n1", "n2"),
         "unconfined": ("n1", "n2"),
     }
 

@@ -17,6 +17,7 @@ from atf.slurm.releases import NEWEST, OLDEST
 from tests.doctor.conftest import listed
 
 DATABASE = "slurm.conf: AccountingStorageType=accounting_storage/slurmdbd"
+TRACKED = "slurm.conf: AccountingStorageTRES=gres/gpu"
 BILLED = 'Default=YES -> TRESBillingWeights="CPU=1,GRES/gpu=4"'
 
 
@@ -25,11 +26,10 @@ def loaded(folder):
 
 
 def test_a_site_with_a_database_scripts_and_plugins_is_sound(site, edited):
-    tracked = "slurm.conf: AccountingStorageTRES=gres/gpu"
     tree = "slurm.conf: TopologyPlugin=topology/tree", "topology.conf: SwitchName=s Nodes=b[1-3]"
     fair = "slurm.conf: PriorityType=priority/multifactor\nPriorityFlags=NO_FAIR_TREE"
     quiet = "slurm.conf: SlurmctldDebug=quiet"
-    for folder in (site, edited(DATABASE, BILLED, tracked, fair, quiet, *tree)):
+    for folder in (site, edited(DATABASE, BILLED, TRACKED, fair, quiet, *tree)):
         diagnosis = loaded(folder)
         assert (listed(diagnosis), diagnosis.unread) == ([], ())
 
@@ -81,7 +81,8 @@ def test_every_fault_is_found_in_one_run_with_its_line_and_slurms_words(edited):
     ],
 )
 def test_one_fault_gives_one_finding(edited, edits, expected):
-    assert listed(loaded(edited(*edits))) == [f"error {expected}"]
+    found = listed(loaded(edited(*edits)))
+    assert [each for each in found if "gpus-unaccounted" not in each] == [f"error {expected}"]
 
 
 @pytest.mark.parametrize(
@@ -98,7 +99,7 @@ def test_one_fault_gives_one_finding(edited, edits, expected):
 def test_a_value_that_slurm_gives_up_on_hides_no_other_fault(edited, setting, is_at_fault):
     """The sound values are refused only once they have been made neutral."""
     removed = "slurm.conf: AccountingStoreJobComment=YES"
-    diagnosis = loaded(edited(DATABASE, removed, f"slurm.conf: {setting}"))
+    diagnosis = loaded(edited(DATABASE, removed, f"slurm.conf: {setting}", TRACKED))
     expected = [f"error daemon-stops slurm.conf:{line}" for line in (12, 13)[: 1 + is_at_fault]]
     assert (sorted(listed(diagnosis)), diagnosis.unread) == (expected, ())
 
@@ -204,3 +205,23 @@ def test_a_daemon_can_reach_neither_the_systems_log_nor_a_name_server():
     argv = [sys.executable, no_datagrams.__file__, sys.executable, "-c", probe]
     result = subprocess.run(argv, capture_output=True, text=True)
     assert (result.stdout, "PermissionError" in result.stderr) == ("stream\n", True)
+
+
+def test_a_gres_conf_that_is_another_nodes_is_not_loaded_for_this_one(edited):
+    other = "slurm.conf: NodeName=c1 CPUs=8 RealMemory=9000 Gres=gpu:4,mps:200"
+    edits = "GresTypes=gpu -> GresTypes=gpu,mps", "gpu:3 -> gpu:3,mps:600", "=b[1-3] D -> =ALL D"
+    diagnosis = loaded(edited(*edits, other, "gres.conf: Name=mps Count=600"))
+    assert (diagnosis.verdict, diagnosis.unread) == ("healthy", ()), listed(diagnosis)
+
+
+def test_hundreds_of_nodes_with_a_line_each_are_all_read(edited):
+    lines = "\n".join(f"NodeName=b{n} Name=gpu File=/dev/nvidia[0-2]" for n in range(1, 301))
+    many = "NodeName=b[1-3] -> NodeName=b[1-300]", "=b[1-3] D -> =ALL D"
+    diagnosis = loaded(edited(*many, f"Name=gpu File=/dev/nvidia[0-2] -> {lines}"))
+    assert (listed(diagnosis), diagnosis.unread) == ([], ())
+
+
+def test_the_credentials_of_auth_slurm_need_no_file_of_their_own(edited):
+    has_it = (folder_of(programs.provide()) / "auth_slurm.so").exists()
+    found = listed(loaded(edited("slurm.conf: CredType=cred/slurm")))
+    assert found == ["warning no-such-plugin slurm.conf:11"] * (not has_it)

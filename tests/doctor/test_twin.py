@@ -103,13 +103,16 @@ def test_faults_and_slurms_own_defaults_are_carried_too(write):
     assert (shape.nodes[0].gres_conf, shape.settings["SelectType"]) == (("Name=gpu Count=2",), "")
 
 
-def test_where_no_partition_has_every_shape_one_is_added(write):
+def test_a_twin_has_the_partitions_that_users_use_and_not_a_hidden_one_with_every_node(write):
     more = (
-        "NodeName=h Gres=gpu:1\nPartitionName=DEFAULT DefCpuPerGPU=2\n"
-        "PartitionName=twin Nodes=g[1-2] MaxNodes=1\nPartitionName=b Nodes=h Default=YES"
+        "NodeName=h Gres=gpu:1\nPartitionName=admin Nodes=ALL Hidden=YES\n"
+        "PartitionName=a Nodes=g[1-2] Exclusive=TOPO\nPartitionName=b Nodes=h Default=YES"
     )
     shape, _ = twin_of(write("Gres=gpu:2", GPUS, more=more))
-    assert shape.partitions[-1] == "PartitionName=twin_twin Nodes=n[1-4] DefCpuPerGPU=2 Default=YES"
+    assert shape.partitions == (
+        "PartitionName=b Nodes=n[3-4] Default=YES",
+        "PartitionName=a Nodes=n[1-2] Exclusive=TOPO",
+    )
 
 
 def test_a_site_without_gpus_has_no_twin(write):

@@ -16,7 +16,7 @@ from atf.doctor.loading import allowed, complaints, plugins
 from atf.doctor.loading.complaints import Suspect
 from atf.doctor.loading.daemons import ANY_NODE, ANY_PARTITION, Daemons, Outcome
 from atf.errors import BadInput, CouldNotCheck
-from atf.sandbox import twin_nodes
+from atf.sandbox import twin_guesses, twin_nodes
 from atf.sandbox.programs import Programs
 from atf.slurm import hostlist
 
@@ -111,8 +111,9 @@ class _Examination:
 
         kinds: dict[object, list[NodeGroup]] = {}
         for group in groups:
-            if group.node.gres and group.lines and group.names[0] not in broken:
-                kinds.setdefault((group.node.value("Gres"), *_gres(group)), []).append(group)
+            if group.names[0] not in broken and self._reads_these_lines(group):
+                key = group.node.value("Gres"), *(line.pairs for line in _gres(group))
+                kinds.setdefault(key, []).append(group)
         for number, alike in enumerate(kinds.values()):
             names = tuple(name for group in alike for name in group.names)
             if number >= _MOST_KINDS_OF_NODE:
@@ -122,6 +123,14 @@ class _Examination:
                 continue
             attempt = functools.partial(self.daemons.load_node, names[0], lines, [])
             self._sift("slurmd", _gres(alike[0]), attempt, nodes=names)
+
+    def _reads_these_lines(self, group: NodeGroup) -> bool:
+        if not (group.node.gres and group.lines):
+            return False
+        if group.promised("gpu"):
+            return not twin_guesses.has_file_elsewhere(self.site, group)
+        # A line of GPUs for all nodes is common where only the GPU nodes have the file.
+        return all(line.nodes for line in group.lines_of("gpu"))
 
     def _sift(
         self,

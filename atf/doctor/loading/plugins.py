@@ -27,6 +27,7 @@ _WITHOUT_A_FILE = ("none", "default")
 
 def check(site: SiteConf, programs: Programs) -> Iterator[Finding]:
     files = {path.stem for path in folder_of(programs).glob("*.so")}
+    files |= {"cred_slurm"} if "auth_slurm" in files else set()  # one file holds both
     for key, setting in (*site.slurm.settings.items(), *site.cgroup.settings.items()):
         for plugin in setting.members if re.search(r"(type|plugin)s?$", key) else ():
             kind, _, name = plugin.rpartition("/")
