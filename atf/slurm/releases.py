@@ -48,6 +48,7 @@ RELEASES = (
             "--tres-per-task",
             "Flags=explicit",
             "no_consume in node records",
+            "an update to no GRES",
             WAKING,
         ),
     ),
@@ -98,6 +99,11 @@ RELEASES = (
     ),
 )
 OLDEST, NEWEST = RELEASES[0].latest, RELEASES[-1].latest
+SERIES = (
+    "17.02", "17.11", "18.08", "19.05", "20.02", "20.11",
+    *(str(each.latest)[:5] for each in RELEASES), "26.11",
+)  # fmt: skip
+"""With those that atf was not run on, but that an upgrade may begin or end at."""
 
 _SINCE = {feature: each.latest[:2] for each in RELEASES for feature in each.brings}
 
@@ -134,7 +140,8 @@ def named(text: str) -> Version:
 
 def route(old: Version, new: Version) -> list[Version]:
     """The fewest releases to go through on the way up: each reads the state of the one before."""
-    path = [each.latest for each in RELEASES if old[:2] <= each.latest[:2] <= new[:2]]
+    between = (each for each in map(named, SERIES) if old[:2] < each[:2] < new[:2])
+    path = [old, *between, new]
     reach = [3 if supports(each, "upgrades over three releases") else 2 for each in path]
     stops, at = [], 0
     while at < len(path) - 1:

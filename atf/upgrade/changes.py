@@ -6,54 +6,73 @@ import itertools
 import re
 from collections.abc import Iterator, Mapping
 
+from atf.scripts.footprint import Footprint
+from atf.scripts.trial import Fate
 from atf.upgrade.verdict import Answer
 
-_AMOUNTS = {"GPUs": "GPUs", "shares": "shares", "CPUs": "CPUs", "MB": "memory"}
+_AMOUNTS = {"gpus": "GPUs", "shares": "shares", "cpus": "CPUs", "memory": "MB"}
+_FATES = {
+    Fate.REFUSED: "is refused",
+    Fate.NEVER_STARTS: "never starts",
+    Fate.STEP_DIES: "has its step die",
+}
 
 
-def describe(answer: Answer, old: Mapping[str, str], new: Mapping[str, str]) -> None:
-    """Both map a command line to what Slurm did with it, in words."""
+def describe(answer: Answer, old: Mapping[str, Footprint], new: Mapping[str, Footprint]) -> None:
+    """Both are by the requests' command lines."""
     effects = {typed: _effect(old[typed], new[typed]) for typed in old if typed in new}
-    if not effects:
-        answer.left_open("no request could be tried on both releases")
-        return
-    for who, members in _groups(effects, [it for it in effects if old[it].startswith("gets")]):
-        first = min(members, key=len)
-        effect = " or ".join(dict.fromkeys(effects[typed] for typed in [first, *members]))
-        now, then = _difference(new[first], old[first]), _difference(old[first], new[first])
-        more = f" (and {len(members) - 1} more)" * (len(members) > 1)
-        answer.details.append(f"{who} {effect}: `{first}` {now}, where today it {then}{more}.")
-    changed = sum(map(bool, effects.values()))
-    answer.summary = f"{changed or 'None'} of {len(effects)} requests came out differently."
+    ran = [typed for typed in effects if old[typed].fate is Fate.WORKS]
+    # What no longer runs is never one example among others.
+    stopped = {typed: effects.pop(typed) for typed in ran if new[typed].fate is not Fate.WORKS}
+    unchanged = {typed: "" for typed in effects if not effects[typed]}
+    for part in (stopped | unchanged, effects):
+        for who, members in _groups(part, [typed for typed in ran if typed in part]):
+            first = min(members, key=len)
+            effect = " or ".join(dict.fromkeys(part[typed] for typed in [first, *members]))
+            now, then = told(new[first], old[first]), told(old[first], new[first])
+            more = f" (and {len(members) - 1} more)" * (len(members) > 1)
+            answer.details.append(f"{who} {effect}: `{first}` {now}, where today it {then}{more}.")
+    count = len(effects) + len(stopped)
+    tally = f"{count - len(unchanged) or 'None'} of {count} requests came out differently."
+    answer.summary = f"{answer.summary}\n{tally}".strip()
+    answer.conditions += ["users change the requests that no longer run"] * bool(stopped)
 
 
-def _effect(old: str, new: str) -> str:
-    if old == new:
-        return ""
-    if not old.startswith("gets"):
-        return "now run" if new.startswith("gets") else "fail in another way"
-    if not new.startswith("gets"):
+def told(own: Footprint, other: Footprint) -> str:
+    """What sets one apart from the other. It reads on from the job's name."""
+    if own.fate is not Fate.WORKS:
+        return _FATES[own.fate] + f" ({own.why.removesuffix('.')})" * bool(own.why)
+    if other.fate is not Fate.WORKS:
+        return "works"
+    theirs = _parts(other)
+    return f"gets {', '.join(part for part in _parts(own) if part not in theirs) or 'none'}"
+
+
+def _parts(got: Footprint) -> list[str]:
+    amounts = ((getattr(got, key), unit) for key, unit in _AMOUNTS.items())
+    parts = [f"{'+'.join(map(str, counts))} {unit}" for counts, unit in amounts if any(counts)]
+    parts += [f"GPUs of type {type_}" for type_ in got.gpu_types]
+    for at, (gpus, cpus) in enumerate(zip(got.gpus_per_rank, got.cpus_per_rank, strict=True), 1):
+        step = f" in step {at}" * (len(got.gpus_per_rank) > 1)
+        parts.append(f"tasks that see {','.join(map(str, gpus))} GPUs{step}")
+        parts.append(f"tasks of {' or '.join(map(str, sorted(set(cpus))))} CPUs{step}")
+    return parts + [f"the warning {name}" for name in got.warnings]
+
+
+def _effect(old: Footprint, new: Footprint) -> str:
+    if old.fate is not Fate.WORKS:  # a request that fails in another way is no news to users
+        return "now run" * (new.fate is Fate.WORKS)
+    if new.fate is not Fate.WORKS:
         return "no longer run"
-    for unit, name in _AMOUNTS.items():
-        if change := sum(_amounts(new, unit)) - sum(_amounts(old, unit)):
-            return f"get {'more' if change > 0 else 'less' if unit == 'MB' else 'fewer'} {name}"
-    if any(_amounts(old, unit) != _amounts(new, unit) for unit in _AMOUNTS):
+    for key, unit in _AMOUNTS.items():
+        if change := sum(getattr(new, key)) - sum(getattr(old, key)):
+            less, name = ("less", "memory") if key == "memory" else ("fewer", unit)
+            return f"get {'more' if change > 0 else less} {name}"
+    if any(getattr(old, key) != getattr(new, key) for key in _AMOUNTS):
         return "are spread differently over nodes"
-    return "show their tasks other GPUs"
-
-
-def _amounts(words: str, unit: str) -> list[int]:
-    """On each node."""
-    match = re.search(rf"(?:gets|,) ([\d+]+) {unit}", words)
-    return [int(number) for number in match[1].split("+")] if match else []
-
-
-def _difference(words: str, other: str) -> str:
-    if not (words.startswith("gets") and other.startswith("gets")):
-        return words
-    theirs = other.removeprefix("gets ").split(", ")
-    own = (part for part in words.removeprefix("gets ").split(", ") if part not in theirs)
-    return f"gets {', '.join(own) or 'none'}"
+    if old.gpus_per_rank != new.gpus_per_rank:
+        return "show their tasks other GPUs"
+    return "give their tasks other CPUs" * (old.cpus_per_rank != new.cpus_per_rank)
 
 
 def _groups(effects: Mapping[str, str], ran: list[str]) -> Iterator[tuple[str, list[str]]]:

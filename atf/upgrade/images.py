@@ -51,7 +51,7 @@ def unpack(image: str, folder: Path) -> Path:
 
 
 def run(image: str, shown: Iterable[Path], arguments: Iterable[str]) -> int:
-    """Runs atf in an image without a network. It can read the folders `shown`, by their paths."""
+    """Runs atf in an image without a network. It can read those `shown`, by their paths."""
     mounts = []
     for folder in shown:
         if ":" in str(folder):

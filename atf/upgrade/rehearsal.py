@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
+import re
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from atf.conf.siteconf import SiteConf
 from atf.doctor import diagnose
 from atf.doctor.finding import Diagnosis, Finding
 from atf.doctor.loading.complaints import DEFUNCT
 from atf.doctor.loading.plugins import root_of
 from atf.errors import AtfError, CouldNotCheck
-from atf.explore import contrast
 from atf.sandbox.programs import Programs
 from atf.sandbox.twin import twin_of
 from atf.slurm import releases
 from atf.slurm.releases import series
 from atf.slurm.version import Version
-from atf.upgrade import changes, survival
+from atf.upgrade import survival, users
+from atf.upgrade.jobs import Jobs
 from atf.upgrade.verdict import Answer
 
 
@@ -31,36 +34,53 @@ class Side:
     """Why there are no programs."""
 
 
-def rehearse(conf: Path, old: Side, new: Side, accepted: Container[str]) -> Iterator[Answer]:
-    yield (hop := of_hop(old.version, new.version))
+def rehearse(
+    conf: Path,
+    old: Side,
+    new: Side,
+    accepted: Container[str],
+    jobs: Jobs | None = None,
+    *,
+    runs_filter: bool = False,
+) -> Iterator[Answer]:
+    hop = of_hop(old.version, new.version)
+    if not hop.is_against and old.version[:2] != new.version[:2]:
+        with contextlib.suppress(AtfError):  # the second answer tells of it
+            hop.conditions += duties(SiteConf.read(conf), new.version)
+        hop.details.append("Back up StateSaveLocation first: the old release cannot read it after.")
+    yield hop
     before, after = (diagnose.of_files(conf, it.version, it.programs) for it in (old, new))
     yield of_files(before, after)
-    jobs = Answer("Do running and waiting GPU jobs survive?")
-    users = Answer("What will users see differently?")
+    running = Answer("Do running and waiting GPU jobs survive?")
+    seen, news = Answer("What will users see differently?"), users.of_defects(before, after)
     try:
         if not (old.programs and new.programs):
             raise CouldNotCheck(new.lack or old.lack)
-        twin, jobs.left_out = twin_of(conf)
+        twin, running.left_out = twin_of(conf)
     except AtfError as error:
-        yield from (it.left_open(error) for it in (jobs, users))
+        seen.details += news
+        yield from (it.left_open(error) for it in (running, seen))
         return
     prefixes = root_of(old.programs), root_of(new.programs)
     try:
         if hop.is_against:
-            jobs.left_open("the new controller does not start on the old one's state.")
+            running.left_open("the new controller does not start on the old one's state.")
         else:
             usual = _defects(before) & _defects(after)
-            survival.rehearse(jobs, twin, *prefixes, {it for it in usual if it in accepted})
+            survival.rehearse(running, twin, *prefixes, {it for it in usual if it in accepted})
     except AtfError as error:
-        jobs.left_open(error)
-    yield jobs
+        running.left_open(error)
+    yield running
+    site = SiteConf.read(conf)
     try:
-        # The new one first, which is the likelier to turn the twin down.
-        tomorrow, today = (contrast.answers(twin, prefix) for prefix in reversed(prefixes))
-        changes.describe(users, today, tomorrow)
+        users.rehearse(seen, site, *prefixes, jobs, runs_filter=runs_filter)
     except AtfError as error:
-        users.left_open(error)
-    yield users
+        seen.left_open(error)
+    seen.details += news
+    if "lua" in site.slurm.value("JobSubmitPlugins"):
+        how = "ran in the twin" if runs_filter else "was left out; --submit-filter runs it"
+        seen.details.append(f"The site's job_submit.lua {how}.")
+    yield seen
 
 
 def of_hop(old: Version, new: Version) -> Answer:
@@ -74,11 +94,25 @@ def of_hop(old: Version, new: Version) -> Answer:
             f"{', then '.join(map(series, stops))}, with slurmdbd first each time."
         )
         answer.is_against = True
-    elif unknown := releases.caveat(old) or releases.caveat(new):
-        answer.summary = f"Unknown. {unknown}. The third answer shows whether it reads the state."
+    elif strange := [it for it in (old, new) if series(it) not in releases.SERIES]:
+        answer.summary = (
+            f"Unknown. atf does not know {series(strange[0])}. The third answer shows whether "
+            "the new controller reads the state."
+        )
     else:
         answer.summary = f"Yes. {series(new)} reads the state of {series(old)}."
     return answer
+
+
+def duties(site: SiteConf, new: Version) -> Iterator[str]:
+    """What Slurm's guide to upgrades demands of this site, and no twin rehearses."""
+    if site.slurm.has_database:
+        yield "the database is backed up and slurmdbd is upgraded before slurmctld"
+    stack = site.gres_path.with_name("plugstack.conf")
+    with contextlib.suppress(OSError):
+        listed = stack.read_text(errors="replace") if stack.is_file() else ""
+        if re.search(r"(?m)^\s*[^#\s]", listed) or site.slurm.value("PlugStackConfig"):
+            yield f"the SPANK plugins of plugstack.conf are rebuilt for {series(new)}"
 
 
 def of_files(before: Diagnosis, after: Diagnosis) -> Answer:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from atf.cluster.node import Node
 from atf.cluster.polling import ticks
@@ -19,7 +20,6 @@ from atf.slurm.gres import Allocation
 from atf.upgrade.verdict import Answer
 
 _FORGETTING = find("restart-forgets-shared-gpu")
-_TWICE = "was also given to another job."
 _PATIENCE = 60
 
 
@@ -38,6 +38,12 @@ class _Pair:
         return f"a job of --gres={self.request} on a node with {self.node.record.fields['Gres']}"
 
 
+class _Fault(NamedTuple):
+    pair: _Pair
+    text: str
+    is_given_twice: bool = False
+
+
 def rehearse(answer: Answer, twin: Shape, old: Path, new: Path, accepted: Collection[str]) -> None:
     """`accepted` are known defects that the site has on both releases, and lives with."""
     with Sandbox(twin, prefix=old) as sandbox:
@@ -47,8 +53,8 @@ def rehearse(answer: Answer, twin: Shape, old: Path, new: Path, accepted: Collec
         waiting = sum(bool(pair.waiter) for pair in pairs)
         faults = []
         try:
-            for pair, fault in _upgrade(sandbox, pairs, new):
-                if pair.held.shares and fault.endswith(_TWICE) and _FORGETTING.id in accepted:
+            for pair, fault, is_given_twice in _upgrade(sandbox, pairs, new):
+                if pair.held.shares and is_given_twice and _FORGETTING.id in accepted:
                     answer.conditions = [f"no {pair.held.kind} job runs when the controller stops"]
                     fault += f" Any restart does that (known defect {_FORGETTING.id}). "
                     answer.details.append(fault + _FORGETTING.workaround)
@@ -84,9 +90,9 @@ def _start(cluster: Cluster) -> list[_Pair]:
     return pairs
 
 
-def _upgrade(sandbox: Sandbox, pairs: list[_Pair], new: Path) -> Iterator[tuple[_Pair, str]]:
+def _upgrade(sandbox: Sandbox, pairs: list[_Pair], new: Path) -> Iterator[_Fault]:
     try:
-        sandbox.restart_controller(prefix=new)
+        sandbox.control.restart_controller(prefix=new)
         sandbox.control.wait_until_registered()
     except CouldNotCheck as error:
         if sandbox.keeper.has_ended("slurmctld"):
@@ -103,9 +109,9 @@ def _upgrade(sandbox: Sandbox, pairs: list[_Pair], new: Path) -> Iterator[tuple[
         pair.holder.release()
     for pair in pairs:
         if used := _still_used(sandbox, pair):
-            yield pair, f"Once {pair.subject} has ended, its node still shows GresUsed={used}."
+            yield _Fault(pair, f"After {pair.subject} has ended, its node shows GresUsed={used}.")
         elif pair.waiter and len(pair.waiter.started().allocation.gpus) != len(pair.node.gpus):
-            yield pair, f"The job that waited behind {pair.subject} got other GPUs than it asked."
+            yield _Fault(pair, f"The job behind {pair.subject} got other GPUs than it asked for.")
 
 
 def _still_used(sandbox: Sandbox, pair: _Pair) -> str | None:
@@ -118,7 +124,7 @@ def _still_used(sandbox: Sandbox, pair: _Pair) -> str | None:
     return record.fields["GresUsed"] if is_idle else None
 
 
-def _losses(pairs: list[_Pair], upgraded: str) -> Iterator[tuple[_Pair, str]]:
+def _losses(pairs: list[_Pair], upgraded: str) -> Iterator[_Fault]:
     when = f"After the upgrade of the {upgraded}"
     for pair in pairs:
         record = pair.holder.find_record()
@@ -129,7 +135,8 @@ def _losses(pairs: list[_Pair], upgraded: str) -> Iterator[tuple[_Pair, str]]:
             raise Wrong(f"{when}, {pair.subject} has GPUs {now.devices}, not {pair.held.devices}.")
     for pair in _overtaken(pairs):
         _drop_waiter(pair)
-        yield pair, f"{when}, the GPU of {pair.subject} {_TWICE}"
+        text = f"{when}, the GPU of {pair.subject} was also given to another job."
+        yield _Fault(pair, text, is_given_twice=True)
 
 
 def _overtaken(pairs: list[_Pair]) -> list[_Pair]:

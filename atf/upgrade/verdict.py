@@ -52,7 +52,10 @@ def conclusion(answers: list[Answer]) -> Iterator[tuple[str, str]]:
     if numbers := against or open_:
         yield f"{word}: see {', '.join(numbers)}.", _COLOURS[word]
     else:
-        yield ", if ".join([word, *conditions]) + ".", _COLOURS[word]
+        yield (
+            text.wrapped("", f"{word}{', if ' * bool(conditions)}{', and '.join(conditions)}."),
+            _COLOURS[word],
+        )
 
 
 def exit_code(answers: list[Answer]) -> int:

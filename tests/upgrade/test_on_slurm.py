@@ -8,7 +8,7 @@ from atf.cluster.shape import NodeShape, Shape
 from atf.defects import find
 from atf.doctor.loading.plugins import root_of
 from atf.sandbox import programs
-from atf.sandbox.provider import Sandbox
+from atf.sandbox.control import Control
 from atf.upgrade import images, survival
 from atf.upgrade.verdict import Answer
 from tests.doctor.conftest import edited  # noqa: F401
@@ -24,6 +24,7 @@ def test_where_nothing_changes_it_is_a_go_with_no_difference(edited):  # noqa: F
     result = upgrade("--conf", folder, "--from", version, "--to", version)
     assert result.exit_code == 0, result.output
     assert "under 1 running and 1 waiting" in " ".join(result.output.split())
+    assert "launchers' jobs, none break and none change" in result.output
     assert "   None of " in result.output
     assert result.output.endswith("\nGo.\n")
 
@@ -35,8 +36,8 @@ def rehearsed(gres, usual=()):
 
 
 def test_a_controller_that_loses_its_state_is_a_no_go(monkeypatch):
-    restart = Sandbox.restart_controller
-    monkeypatch.setattr(Sandbox, "restart_controller", lambda box, **to: restart(box, "-c", **to))
+    restart = Control.restart_controller
+    monkeypatch.setattr(Control, "restart_controller", lambda box, **to: restart(box, "-c", **to))
     answer = rehearsed("gpu:2")
     assert answer.is_against
     assert answer.details[0].endswith("--gres=gpu:1 on a node with gpu:2 is gone.")

@@ -1,0 +1,1 @@
+"""What a user's job script will get: `atf try`. Nothing of a script is ever run."""
