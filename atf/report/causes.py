@@ -72,7 +72,8 @@ def advice(check: Check, report: Report) -> str:
         nodes = hostlist.compress(list(evidence.wrong_gpus))
         return f"Keep jobs off {nodes}, and look at the cards, gres.conf and Prolog there."
     errors = [each for each in bearing_on(check, report.findings) if each.severity == "error"]
-    named = [each for each in errors if evidence.nodes and each.nodes]
+    # The finding that is about the fewest nodes is the likeliest cause.
+    named = sorted((e for e in errors if evidence.nodes and e.nodes), key=lambda e: len(e.nodes))
     for finding in named or [each for each in errors if evidence.nodes and not evidence.cure]:
         if finding.id == "node-out":
             return f"{finding.fix} Until then, it can be listed under [out] in site.toml."

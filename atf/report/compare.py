@@ -90,6 +90,8 @@ def _faults(old: Report, new: Report, accept: bool) -> Iterator[Change]:
 
 def _checks(old: Report, new: Report) -> Iterator[Change]:
     were_wrong = {each.node for each in old.past if each.last_wrong}
+    outs = ({n.name for n in it.site.nodes if n.unusable} if it.site else set() for it in (old, new))
+    stay_out = set.intersection(*outs)
     before, after = ({check.id: check for check in report.checks} for report in (old, new))
     for check_id in {**before, **after}:
         was, now = before.get(check_id), after.get(check_id)
@@ -100,10 +102,11 @@ def _checks(old: Report, new: Report) -> Iterator[Change]:
         why = one_line(causes.gist(now), 400) if now else ""
         if now and new.site and (now.visits_every_node or now.is_of_site_toml):
             known = _blamed(was) | (were_wrong if now.visits_every_node else set())
+            known |= stay_out
             fresh = _blamed(now) - known
             fresh -= {node.name for node in new.site.nodes if node.acknowledged}
             # A check of all nodes that stays wrong must not hide one more node.
-            if group is Group.STILL_WRONG and fresh and known:
+            if group is Group.STILL_WRONG and fresh and _blamed(was):
                 group, why = Group.REGRESSION, f"now also about {hostlist.compress(sorted(fresh))}"
             elif group is Group.REGRESSION and _blamed(now) and _blamed(now) <= known:
                 group = Group.STILL_WRONG

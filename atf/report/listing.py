@@ -41,7 +41,7 @@ def show(old: Report | None, new: Report, changes: Sequence[Change]) -> None:
     cures |= {check.id: causes.advice(check, new) for check in new.having(Outcome.WRONG)}
     for group, (title, colour) in _HEADINGS.items():
         these = [change for change in changes if change.group is group]
-        if entries := list(_entries(these, cures if group is Group.REGRESSION else {})):
+        if entries := list(_entries(these, cures if group is Group.REGRESSION else {}, old is None)):
             click.secho(f"{title}:", fg=colour, bold=True)
             click.echo(textwrap.indent(plain("\n".join(entries)), "  ") + "\n")
     for age, report in (("old", old), ("new", new)):
@@ -62,7 +62,7 @@ def show(old: Report | None, new: Report, changes: Sequence[Change]) -> None:
     click.secho(f"\n{', '.join(summary)}", fg="red" if status(changes) else None, bold=True)
 
 
-def _entries(changes: Sequence[Change], cures: Mapping[str, str]) -> Iterator[str]:
+def _entries(changes: Sequence[Change], cures: Mapping[str, str], is_first: bool) -> Iterator[str]:
     """Nodes to which the same has happened share an entry."""
     alike: dict[tuple[object, ...], list[Change]] = {}
     for each in changes:
@@ -72,6 +72,7 @@ def _entries(changes: Sequence[Change], cures: Mapping[str, str]) -> Iterator[st
         nodes = {each.node: each.gpus for each in (first, *rest) if each.node}
         places = words.gpus(nodes) or hostlist.compress([*nodes])
         subject = first.check or ": ".join(filter(None, (places, first.setting)))
-        line = f"{subject}: {first.old} -> {first.new}" if subject else ""
+        states = first.new if is_first else f"{first.old} -> {first.new}"
+        line = f"{subject}: {states}" if subject else ""
         cure = cures.get(first.check or first.why)
         yield "\n  ".join(filter(None, (line, first.why, cure and f"Next: {cure}")))
