@@ -16,7 +16,7 @@ import tomli
 
 from atf.errors import BadInput
 from atf.plugin.options import OPTIONS, flag
-from atf.sandbox.fetch import cache_folder
+from atf.sandbox.cache import cache_folder
 from atf.suite import is_in_suite, suite_folder
 
 # In pytest's order, each with the tables or sections that it reads there.

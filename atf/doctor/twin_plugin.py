@@ -44,11 +44,11 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def _has_database() -> bool:
     """Whether a sandbox can have one without a download."""
-    from atf.sandbox import database, fetch, programs
+    from atf.sandbox import cache, database, programs
 
     is_here = programs.locate(programs.usual_folders(), ["mariadbd"])
     with contextlib.suppress(AtfError):
-        if (is_here or fetch.cache_folder(fetch.ACCOUNTING).is_dir()) and (
+        if (is_here or cache.cache_folder(cache.ACCOUNTING).is_dir()) and (
             found := programs.find()
         ):
             return bool(database.provide(found))

@@ -90,7 +90,9 @@ def _faults(old: Report, new: Report, accept: bool) -> Iterator[Change]:
 
 def _checks(old: Report, new: Report) -> Iterator[Change]:
     were_wrong = {each.node for each in old.past if each.last_wrong}
-    outs = ({n.name for n in it.site.nodes if n.unusable} if it.site else set() for it in (old, new))
+    outs = (
+        {n.name for n in it.site.nodes if n.unusable} if it.site else set() for it in (old, new)
+    )
     stay_out = set.intersection(*outs)
     before, after = ({check.id: check for check in report.checks} for report in (old, new))
     for check_id in {**before, **after}:

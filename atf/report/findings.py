@@ -12,7 +12,7 @@ import pytest
 
 from atf.cluster import attached
 from atf.conf.siteconf import SiteConf
-from atf.doctor import access, diagnose, exposure, text
+from atf.doctor import access, diagnose, exposure, text, upkeep
 from atf.doctor.finding import Finding
 from atf.errors import AtfError
 from atf.plugin.clusters import clusters_of
@@ -53,9 +53,11 @@ def add(report: Report, config: pytest.Config, results: Results) -> None:
     results.doctor_says = list(text.findings(found))
 
 
-def _speaks_for_itself(finding: Finding) -> bool:
-    """A test that runs into a known defect, or a GPU that is not confined, says so."""
-    return finding.id.startswith((exposure.PREFIX, access.UNCONFINED.id))
+def _is_beside_the_point(finding: Finding) -> bool:
+    """A test that runs into a known defect, or a GPU that is not confined, says so itself."""
+    return finding.id.startswith(
+        (exposure.PREFIX, access.UNCONFINED.id, upkeep.ORPHANS.id, upkeep.UNACCOUNTED.id)
+    )
 
 
 def _of_twin(report: Report, config: pytest.Config, folder: Path) -> list[Finding]:
@@ -74,7 +76,7 @@ def _of_twin(report: Report, config: pytest.Config, folder: Path) -> list[Findin
         if lost := [name for each in strays for name in each.nodes if name not in known]:
             what = "is in no partition, so no job can have its GPUs"
             report.faults.append(Fault("no partition", lost, what, strays[0].fix))
-    return errors if has_passed else [each for each in found if not _speaks_for_itself(each)]
+    return errors if has_passed else [each for each in found if not _is_beside_the_point(each)]
 
 
 def _of_cluster(report: Report, config: pytest.Config, results: Results) -> list[Finding]:
@@ -94,7 +96,7 @@ def _of_cluster(report: Report, config: pytest.Config, results: Results) -> list
     return [
         each
         for each in diagnosis.findings
-        if not _speaks_for_itself(each)
+        if not _is_beside_the_point(each)
         and (
             not each.nodes
             or suspects.intersection(each.nodes)

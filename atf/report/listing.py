@@ -41,7 +41,9 @@ def show(old: Report | None, new: Report, changes: Sequence[Change]) -> None:
     cures |= {check.id: causes.advice(check, new) for check in new.having(Outcome.WRONG)}
     for group, (title, colour) in _HEADINGS.items():
         these = [change for change in changes if change.group is group]
-        if entries := list(_entries(these, cures if group is Group.REGRESSION else {}, old is None)):
+        if entries := list(
+            _entries(these, cures if group is Group.REGRESSION else {}, old is None)
+        ):
             click.secho(f"{title}:", fg=colour, bold=True)
             click.echo(textwrap.indent(plain("\n".join(entries)), "  ") + "\n")
     for age, report in (("old", old), ("new", new)):
