@@ -106,18 +106,9 @@ def test_what_keeps_every_job_from_running_is_told_up_front(tmp_path, arguments,
     assert (status, words in output, "1 error" in output) == (1, True, True), output
 
 
-@pytest.mark.parametrize(
-    ("srun", "cure"),
-    [
-        # The words are Slurm's for a missing account; tests/containers has the real database.
-        ("echo 'Unable to allocate resources: Invalid account' >&2; exit 1", "--atf-account"),
-        (
-            'for a; do shift; set -- "$@" "$(echo "$a" | sed s,atf-work,unseen,)"; done',
-            "--atf-workdir",
-        ),
-    ],
-)
-def test_first_job_finds_the_option_that_is_missing(site, tmp_path, srun, cure):
+def test_first_job_finds_the_option_that_is_missing(site, tmp_path):
+    # The words are Slurm's for a missing account; tests/containers has the real database.
+    srun, cure = "echo 'Unable to allocate resources: Invalid account' >&2; exit 1", "--atf-account"
     env = harness.write_wrappers(tmp_path / "bin", {"srun": srun}, site.environment)
 
     status, output = run(site, tmp_path, *SMOKE, env=env)

@@ -1,10 +1,15 @@
 """Which nodes a visit goes to, and how many GPUs it asks of each."""
 
+import contextlib
+
 from atf import CouldNotCheck, NotApplicable
 from atf.cluster.inventory import kinds
 from atf.jobs import portions
+from atf.jobs.selection import try_a_job
 
 from .rounds import trouble_of
+
+_TRIES = 3
 
 
 def every_node(cluster):
@@ -46,6 +51,11 @@ def counts(cluster, records, rounds):
         else:
             rounds.plan(node, portion)
             found[node] = portion.gpus
+    # The first job shows whether the nodes share the work folder.
+    for node in [node for node in found if found[node]][:_TRIES]:
+        if not (provider.has_run_a_job or provider.workspace.is_local):
+            with contextlib.suppress(NotApplicable):
+                try_a_job(provider, node)
     return found
 
 

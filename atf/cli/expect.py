@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import click
@@ -33,10 +34,18 @@ _EXAMPLES = """\
 
 
 @click.command("expect")
-def command() -> None:
+@click.option(
+    "--script",
+    "scripts",
+    multiple=True,
+    metavar="PATH",
+    type=click.Path(path_type=Path),
+    help="Also write down what this job script gets, as `atf try` finds it. Repeatable.",
+)
+def command(scripts: tuple[Path, ...]) -> None:
     """Print the cluster's GPU nodes as a file for --atf-expect.
 
-    Submits no job and changes nothing. Check it against what you bought, and keep it in git.
+    Check it against what you bought, and keep it in git. Without --script it submits no job.
     """
     slurm = attached.connect()
     name = queries.config(slurm).get("clustername", "")
@@ -48,6 +57,10 @@ def command() -> None:
     if out := {record.name: record.trouble for record in records if record.trouble}:
         remark = "# These take no jobs, and that is known. Remove each once it is back.\n"
         parts.append(remark + tomli_w.dumps({"out": out}))
+    if scripts:
+        from atf.scripts.guard import entry
+
+        parts += [_table("script", entry(script)) for script in scripts]
     click.echo("\n".join([*parts, _EXAMPLES]))
 
 

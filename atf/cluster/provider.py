@@ -74,6 +74,9 @@ class Provider(abc.ABC):
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
+    def at_exit(self, undo: Callable[..., object], *arguments: object) -> None:
+        self._cleanup.callback(undo, *arguments)
+
     @cached_property
     def inventory(self) -> Inventory:
         inventory = self._survey()
@@ -102,6 +105,12 @@ class Provider(abc.ABC):
         """A job may have to hold its devices while the test's next one waits in the queue."""
         usual = _JOB_MINUTES + math.ceil(self.site.queue_wait / 60)
         return _BRIEF_MINUTES if self.site.free_gpus else usual
+
+    def do_without_folder(self) -> None:
+        self.workspace.is_shared = False
+        folder = self.workspace.path.parents[1]
+        remark = f"the nodes do not share {folder}, so Slurm carried the tasks' input and output"
+        self.inventory = replace(self.inventory, remarks=(*self.inventory.remarks, remark))
 
     def blame_for_work_folder(self, node: Node) -> None:
         folder = self.workspace.path.parents[1]

@@ -26,6 +26,8 @@ class Workspace:
     def __init__(self, parent: Path, *, is_local: bool = False) -> None:
         self.is_local = is_local
         """Whether all jobs run on this machine, and are ended with the run by other means."""
+        self.is_shared = True
+        """Whether the nodes see it. If not, Slurm carries what the gates say."""
         self.name = f"atf-{secrets.token_hex(5)}"
         self.path = parent.resolve() / RUNS / self.name
         self._numbers = itertools.count(1)

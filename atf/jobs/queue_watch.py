@@ -155,7 +155,8 @@ class QueueWatch:
         is_ending = any("COMPLETING" in node.record.states for node in nodes)
         has_room = is_ending or len(roomy) >= fit.fewest_nodes(request)
         is_late = waited > backfill_interval(provider.inventory.config) + 5
-        return (is_late or not has_room) and neighbours.leave_a_gpu_free(provider)
+        may_leave = provider.site.free_gpus or neighbours.leave_a_gpu_free(provider)
+        return (is_late or not has_room) and may_leave
 
     def _is_about_resources(self, reason: str) -> bool:
         ahead = self._ours[: self._ours.index(self._job)]

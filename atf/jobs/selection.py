@@ -40,21 +40,24 @@ def choose_nodes(provider: Provider, needs: Needs) -> list[Node]:
 
 
 def try_a_job(provider: Provider, node: Node | None) -> bool:
-    """Finds a missing account or an unseen work folder before a check does.
+    """Finds a missing account, or that the work folder is not shared, before a check does.
 
-    False if that is the fault of this one node, which the run then does without.
+    False if this one node cannot use the folder, which the run then does without.
     """
-    is_known = node.name in provider.tried_nodes if node else provider.has_run_a_job
-    if is_known or provider.site.free_gpus:  # which must not wait in the queue
+    if node.name in provider.tried_nodes if node else provider.has_run_a_job:
+        return True
+    if provider.site.free_gpus and not node:  # which must not wait in the queue
         return True
     try:
-        _run_job(provider, node)
-    except WorkFolderUnseen as error:
-        if not (node and (provider.has_run_a_job or _another_node_runs_a_job(provider, node))):
-            raise CannotRun(f"a first small job did not run: {error}") from None
-        provider.blame_for_work_folder(node)
-        return False
-    except (Forbidden, Refused) as error:
+        try:
+            _run_job(provider, node)
+        except WorkFolderUnseen:
+            if node and (provider.has_run_a_job or _another_node_runs_a_job(provider, node)):
+                provider.blame_for_work_folder(node)
+                return False
+            provider.do_without_folder()
+            _run_job(provider, node)
+    except (Forbidden, Refused, WorkFolderUnseen) as error:
         if not provider.has_run_a_job:
             raise CannotRun(f"a first small job did not run: {error}") from None
     return True
@@ -115,10 +118,11 @@ def _has_room(provider: Provider, node: Node, needs: Needs) -> bool:
 def _another_node_runs_a_job(provider: Provider, node: Node) -> bool:
     others = [each for each in provider.inventory.nodes.values() if each is not node]
     idle, busy, _ = _sort_out(provider, others)
-    for other in (idle + busy)[:_WITNESSES]:
+    awake = [each for each in idle + busy if not provider.last_seen[each.name].is_asleep]
+    for other in awake[:_WITNESSES]:
         try:
             _run_job(provider, other)
-        except (WorkFolderUnseen, Forbidden, Refused):
+        except (WorkFolderUnseen, Forbidden, Refused, NotApplicable):
             continue
         return True
     return False

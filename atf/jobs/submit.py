@@ -6,6 +6,7 @@ import re
 import shlex
 import threading
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, cast
 
 from atf.cluster.polling import Backoff, ticks
 from atf.cluster.provider import Provider
@@ -21,6 +22,9 @@ from atf.slurm.answers import Answer, AnswerKind, read
 from atf.slurm.commands import COMMAND_TIMEOUT, CommandTimeout
 from atf.slurm.records import job_id_in
 
+if TYPE_CHECKING:
+    from atf.jobs.stream import StreamGate
+
 _OURS = ("job-name", "comment", "chdir", "output", "wrap", "array")
 # Steps must not inherit these from the options that only the site's form has added to their job.
 _INHERITED = {
@@ -28,6 +32,7 @@ _INHERITED = {
     "gpus-per-node": ("SLURM_GPUS_PER_NODE",),
     "cpus-per-task": ("SLURM_CPUS_PER_TASK", "SLURM_TRES_PER_TASK"),
 }
+_OFF_THE_FOLDER = {"chdir": "/tmp", "output": "/dev/null"}
 # How long a busy controller may take over a request, after it has answered a later one.
 _LATE_SECONDS = 2
 _BOOKS = threading.Lock()  # several threads may submit batch jobs at once
@@ -36,8 +41,11 @@ _BOOKS = threading.Lock()  # several threads may submit batch jobs at once
 def batch(group: JobGroup, request: Request, inside: Job | None, *, as_typed: bool) -> Job:
     with _BOOKS:
         job = _new_job(group, "sbatch", request, as_typed=as_typed)
-    script = f"exec {shlex.join(_body(job, request))}"
+    body, stream = _body(job, request), _stream(job.gate)
+    script = stream.batch_script(body) if stream else f"exec {shlex.join(body)}"
     job.identify(_sbatch(group, [job], lambda: _arguments(group, job), script, inside=inside))
+    if stream:
+        stream.await_job(job.id)
     return job
 
 
@@ -49,7 +57,10 @@ def interactive(group: JobGroup, command: str, request: Request, *, as_typed: bo
 
     def launch() -> None:
         argv = [command, *_arguments(group, job), *_body(job, request)]
-        job.launcher = group.slurm.spawn(argv, log=gate.log, cwd=gate.folder)
+        if stream := _stream(gate):
+            job.launcher = stream.launch(argv)
+        else:
+            job.launcher = group.slurm.spawn(argv, log=gate.log, cwd=gate.folder)
         if group.provider.guard and (job_id := _wait_until_queued(job)):
             _admit(group, [job], job_id)
 
@@ -67,6 +78,7 @@ def interactive(group: JobGroup, command: str, request: Request, *, as_typed: bo
 def array(group: JobGroup, count: int, request: Request) -> list[Job]:
     if count < 1:
         raise BadInput(f"an array has 1 job or more, not {count}")
+    _require_folder(group, "a job array")
     jobs = [_new_job(group, "sbatch", request) for _ in range(count)]
     cases = (f"{at}) exec {shlex.join(_body(job, request))} ;;" for at, job in enumerate(jobs))
     script = "\n".join(["case $SLURM_ARRAY_TASK_ID in", *cases, "esac"])
@@ -78,6 +90,7 @@ def array(group: JobGroup, count: int, request: Request) -> list[Job]:
 
 
 def heterogeneous(group: JobGroup, requests: Sequence[Request]) -> list[Job]:
+    _require_folder(group, "a heterogeneous job")
     jobs = [_new_job(group, "sbatch", requests[0])]
     jobs += [_new_job(group, "sbatch", request, jobs[0].gate) for request in requests[1:]]
 
@@ -90,6 +103,15 @@ def heterogeneous(group: JobGroup, requests: Sequence[Request]) -> list[Job]:
         job.component = index
         job.identify(f"{leader}+{index}")
     return jobs
+
+
+def _stream(gate: Gate) -> StreamGate | None:
+    return None if type(gate) is Gate else cast("StreamGate", gate)
+
+
+def _require_folder(group: JobGroup, what: str) -> None:
+    if not group.provider.workspace.is_shared:
+        raise NotApplicable(f"{what} needs a work folder that the nodes share")
 
 
 def _new_job(
@@ -148,6 +170,8 @@ def _arguments(group: JobGroup, job: Job) -> list[str]:
         options["output"] = gate.log.name
         if not (job.as_typed or job.request.has("requeue")):
             options["no-requeue"] = ""
+    if _stream(gate):
+        options.update({name: at for name, at in _OFF_THE_FOLDER.items() if name in options})
     held = [f"--begin={provider.guard.later}"] if provider.guard else []  # the last one counts
     return [*_with(group, job, options), *held]
 
@@ -212,7 +236,7 @@ def _submit(
     script = gate.folder / "script"
     # A submission that was given up for lost may yet arrive, and must then keep out of the gate.
     script.write_text(f"#!/bin/sh\n[ -e {shlex.quote(str(gate.void))} ] && exit\n{body}\n")
-    argv = ["sbatch", "--parsable", *arguments, str(script)]
+    argv = ["sbatch", "--parsable", *arguments, f"--wrap={body}" if _stream(gate) else str(script)]
     try:
         if inside:
             result = inside.tasks[0].spawn(argv, scrub=True).wait()

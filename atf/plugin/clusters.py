@@ -46,7 +46,7 @@ class Clusters:
         workdir = path(config, "workdir") or config.invocation_params.dir
         self.site = read_site(lambda name: setting(config, name), workdir, path(config, "expect"))
         is_smoke = re.match(r"[\s(]*smoke\b", config.getoption("markexpr") or "")
-        if is_smoke and not setting(config, "every_node"):
+        if self.site.free_gpus or (is_smoke and not setting(config, "every_node")):
             self.site = replace(self.site, takes_what_is_free=True)
         self.acceptance = Acceptance(setting(config, "accept_defect"))
         self.sandboxes = Pool(self.site)

@@ -13,7 +13,10 @@ from atf.suite import is_in_suite, suite_folder
 _TEST_SECONDS = 180
 # These options alone decide whether the tests with their marker run, whatever else is selected.
 # Otherwise `-m smoke --atf-every-node` would pass without having visited a node.
-_MODULES = {"atf_every_node": "test_every_node.py", "atf_expect": "test_expected.py"}
+_MODULES = {
+    "atf_every_node": ["test_every_node.py"],
+    "atf_expect": ["test_expected.py", "test_scripts.py"],
+}
 _SAMPLES = "test_each_kind.py"
 
 
@@ -31,7 +34,7 @@ def _asked_for(config: pytest.Config) -> list[str]:
 def pytest_collection(session: pytest.Session) -> None:
     config = session.config
     named = [(config.invocation_params.dir / each.partition("::")[0]) for each in config.args]
-    for module in (suite_folder() / _MODULES[marker] for marker in _asked_for(config)):
+    for module in (suite_folder() / name for each in _asked_for(config) for name in _MODULES[each]):
         if not any(module.is_relative_to(path.resolve()) for path in named):
             config.args.append(str(module))
 

@@ -108,10 +108,16 @@ class Slurm:
             stop(process)
             raise
 
-    def spawn(self, argv: Sequence[str], *, log: Path, cwd: Path) -> subprocess.Popen[str]:
-        """Starts a command that runs as long as a job does. The caller must `stop` it."""
-        with log.open("a") as output:
-            return self._start(argv, subprocess.DEVNULL, output, output, cwd, None)
+    def spawn(
+        self, argv: Sequence[str], *, log: Path, cwd: Path, talk: Path | None = None
+    ) -> subprocess.Popen[str]:
+        """Starts a command that runs as long as a job does. The caller must `stop` it.
+
+        With `talk`, its input is a pipe and its standard output goes to that file.
+        """
+        stdin = subprocess.PIPE if talk else subprocess.DEVNULL
+        with log.open("a") as errors, (talk or log).open("a") as output:
+            return self._start(argv, stdin, output, errors, cwd, None)
 
     def query(self, *argv: str, absent: str | None = None) -> str:
         """The output of a status query. It may fail with words that match `absent`."""

@@ -89,6 +89,12 @@ def waiting(slurm: Slurm, *filters: str) -> list[WaitingRow]:
     return [WaitingRow(*("" if at in ("(null)", "N/A") else at for at in row)) for row in rows]
 
 
+def batch_hosts(slurm: Slurm, ids: Iterable[str]) -> dict[str, str]:
+    """Where each job's script runs; empty until it does. Jobs that have ended are left out."""
+    rows = _listed(slurm, "iTB", "--states=pending,configuring,running", f"--jobs={','.join(ids)}")
+    return {job: host if state == "RUNNING" else "" for job, state, host in rows}
+
+
 def _listed(slurm: Slurm, columns: str, *options: str) -> list[list[str]]:
     layout = _SEPARATOR.join(["", *(f"%{letter}" for letter in columns), ""])
     argv = ["squeue", "--all", "--noheader", f"--format={layout}", *options]
