@@ -94,6 +94,7 @@ def test_task_runs_on_the_socket_of_its_card(cluster, node, ask):
     options = {"gres": "gpu:1", "gres_flags": "enforce-binding", "ntasks": 1, "node": node}
     count = min(len(node.gpus), node.max_jobs // node.sockets)
 
-    looks = ask(*[cluster.srun(**options).started() for _ in range(count)], sockets=True)
-    if not all(look.socket_of for look in looks):
+    (look,) = ask(cluster.srun(**options), sockets=True)
+    if not look.socket_of:
         raise NotApplicable(f"jobs on {node} cannot see which socket a card is on")
+    ask(*[cluster.srun(**options).started() for _ in range(count - 1)], sockets=True)
