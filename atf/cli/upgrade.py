@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import tempfile
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -12,29 +11,23 @@ import click
 from atf.conf.conffile import printable
 from atf.conf.siteconf import SiteConf
 from atf.defects.acceptance import Acceptance
-from atf.doctor.diagnose import at_hand
 from atf.errors import BadInput, CouldNotCheck
 from atf.sandbox import programs
-from atf.sandbox.keeper import Keeper
 from atf.scripts import submit_filter
 from atf.slurm import releases
-from atf.upgrade import images, jobs, verdict
+from atf.upgrade import jobs, verdict
 from atf.upgrade.rehearsal import Side, rehearse
 
 _RELEASE = "a release such as 24.11, or the folder that it is installed in"
 
 
-def _side(context: click.Context, option: click.Parameter, value: str) -> Side:
+def _release(context: click.Context, option: click.Parameter, value: str) -> str:
     try:
-        version = releases.named(value)
+        releases.named(value)
     except BadInput:
         if not (value and Path(value).is_dir()):
             raise click.BadParameter(f"{value!r} is not {_RELEASE}") from None
-        return _at(Path(value))
-    found = at_hand()
-    return (
-        Side(found.version, found) if found and found.version[:2] == version[:2] else Side(version)
-    )
+    return value
 
 
 @click.command()
@@ -45,8 +38,10 @@ def _side(context: click.Context, option: click.Parameter, value: str) -> Side:
     metavar="DIR",
     help="The folder with slurm.conf and the files beside it.",
 )
-@click.option("--from", "old", required=True, callback=_side, metavar="A", help=f"Now: {_RELEASE}.")
-@click.option("--to", "new", required=True, callback=_side, metavar="B", help="Next: likewise.")
+@click.option(
+    "--from", "old", required=True, callback=_release, metavar="A", help=f"Now: {_RELEASE}."
+)
+@click.option("--to", "new", required=True, callback=_release, metavar="B", help="Next: likewise.")
 @click.option(
     "--accept-defect",
     "accepted",
@@ -71,62 +66,39 @@ def _side(context: click.Context, option: click.Parameter, value: str) -> Side:
 )
 def command(
     conf: Path,
-    old: Side,
-    new: Side,
+    old: str,
+    new: str,
     accepted: tuple[str, ...],
     paths: tuple[Path, ...],
     runs_filter: bool,
 ) -> None:
     """Rehearse an upgrade of Slurm on a twin of a site, without touching its cluster.
 
-    A release that is not installed here is taken from atf's Docker image of it. Exits with 0 for a
+    A release that is not installed here is fetched from Debian, if that has it. Exits with 0 for a
     go, 1 for a no-go, and 2 if it could not be checked.
     """
     acceptance = Acceptance(accepted)
     own = jobs.read(paths) if paths else None
     if runs_filter:
-        submit_filter.text_of(SiteConf.read(conf))  # a missing one is told before an image is built
-    (new, image), (old, old_image) = _image(new), _image(old, is_apart=not new.programs)
-    with contextlib.ExitStack() as cleanup:
-        unpacked = images.unpack(old_image, _scratch(cleanup)) if old_image else None
-        if image:
-            prefix = unpacked or (old.programs.prefix if old.programs else None)
-            arguments = [f"--from={prefix or old.version}", f"--to={releases.series(new.version)}"]
-            arguments += [f"--accept-defect={each}" for each in accepted]
-            arguments += [f"--jobs={each.resolve()}" for each in paths]
-            arguments += ["--submit-filter"] * runs_filter
-            read = (conf, prefix, *paths, *(own.files if own else ()))
-            shown = dict.fromkeys(path.resolve() for path in read if path)
-            arguments.insert(0, f"--conf={conf.resolve()}")
-            raise SystemExit(images.run(image, shown, ["upgrade", *arguments]))
-        old = _at(unpacked) if unpacked else old
-        heading = f"Upgrade of the site in {conf} from Slurm {old.version} to {new.version}"
-        click.echo(f"{printable(heading)}\n")
-        raise SystemExit(
-            _report(rehearse(conf, old, new, acceptance, own, runs_filter=runs_filter))
-        )
+        submit_filter.text_of(SiteConf.read(conf))  # a missing one is told before Slurm is fetched
+    before, after = _side(old), _side(new)
+    heading = f"Upgrade of the site in {conf} from Slurm {before.version} to {after.version}"
+    click.echo(f"{printable(heading)}\n")
+    raise SystemExit(
+        _report(rehearse(conf, before, after, acceptance, own, runs_filter=runs_filter))
+    )
 
 
-def _scratch(cleanup: contextlib.ExitStack) -> Path:
-    """A folder that goes when this process does, even if that is killed."""
-    folder = Path(tempfile.mkdtemp(prefix="atf-upgrade-"))
-    cleanup.callback(Keeper(folder).close)
-    return folder
-
-
-def _at(prefix: Path) -> Side:
-    found = programs.at(prefix)
-    return Side(found.version, found)
-
-
-def _image(side: Side, *, is_apart: bool = False) -> tuple[Side, str | None]:
-    """`is_apart` where it must run in a container, to which installed programs cannot be taken."""
-    if side.programs and (side.programs.prefix or not is_apart):
-        return side, None
+def _side(release: str) -> Side:
+    if not re.fullmatch(r"[0-9.]+", release):
+        found = programs.at(release)
+        return Side(found.version, found)
+    version = releases.named(release)
     try:
-        return side, images.provide(releases.series(side.version))
+        found = programs.of_release(releases.series(version))
     except CouldNotCheck as error:
-        return Side(side.version, side.programs, str(error)), None
+        return Side(version, lack=str(error))
+    return Side(found.version, found)
 
 
 def _report(coming: Iterable[verdict.Answer]) -> int:

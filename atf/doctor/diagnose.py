@@ -145,7 +145,7 @@ def examine(
     explained = set(filter(cluster.is_rejected, explained))
     shown = _gpu_nodes(as_shown)
     gpu_nodes = list(dict.fromkeys([*_gpu_nodes(site), *shown]))
-    findings += live.unexplained(gpu_nodes, explained, cluster)
+    findings += live.unexplained(gpu_nodes, explained, site, cluster)
 
     unchecked, notes = list(diagnosis.unchecked), list(_assumptions(site, version, is_running=True))
     if not shown:

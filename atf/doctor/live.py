@@ -12,7 +12,7 @@ from pathlib import Path
 from atf.conf.conffile import Place
 from atf.conf.siteconf import SiteConf
 from atf.conf.slurmconf import NodeLine, Setting, SlurmConf
-from atf.doctor import machine
+from atf.doctor import detection, machine
 from atf.doctor.cores import CORES_PART_SOCKET
 from atf.doctor.counts import NO_GPU_LINE
 from atf.doctor.finding import Finding, FindingKind
@@ -130,12 +130,15 @@ def weigh(findings: Iterable[Finding], site: SiteConf, live: Live) -> Iterator[F
                 yield dataclasses.replace(about_one, severity="warning", slurm_says=says)
 
 
-def unexplained(gpu_nodes: Iterable[str], explained: set[str], live: Live) -> Iterator[Finding]:
+def unexplained(
+    gpu_nodes: Iterable[str], explained: set[str], site: SiteConf, live: Live
+) -> Iterator[Finding]:
     """A finding for each GPU node that is out of service for no fault seen in the files."""
     for name in gpu_nodes:
         if live.is_out(name) and name not in explained:
             record = live.nodes[name]
-            kind, cause, fix = _reading(record)
+            detects = site.gres.autodetect_for(name)
+            kind, cause, fix = _reading(record, detects.method if detects else None)
             finding = kind.stopper(None, cause, fix)
             yield dataclasses.replace(finding, nodes=(name,), slurm_says=_state(record))
 
@@ -183,7 +186,7 @@ def _state(record: NodeRecord) -> str:
     return record.fields["State"] + (f": {reason.strip()}" if reason else "")
 
 
-def _reading(record: NodeRecord) -> tuple[FindingKind, str, str]:
+def _reading(record: NodeRecord, method: str | None) -> tuple[FindingKind, str, str]:
     reason = record.fields.get("Reason", "")
     resume = "`scontrol update NodeName=... State=RESUME`"
     if "socket boundaries" in reason:
@@ -194,11 +197,13 @@ def _reading(record: NodeRecord) -> tuple[FindingKind, str, str]:
             f"SlurmdParameters=numa_node_as_socket. Then restart slurmd and run {resume}.",
         )
     if "gres/" in reason and record.states & {"INVAL", "INVALID_REG"}:
+        if said := detection.shortfall(record, method):
+            return GRES_REJECTED, *said
         return (
             GRES_REJECTED,
             "The node reports other GRES than slurm.conf promises. The files here do not show why: "
             "its own gres.conf may lack the line, its File= or the right Type=, or a GPU is gone.",
-            "Run `atf doctor` or `slurmd -G` on the node.",
+            "Run `slurmd -G` on the node, which lists the GPUs that it finds.",
         )
     if record.states & {"NOT_RESPONDING", "UNKNOWN"} and "INVALID_REG" not in record.states:
         return (

@@ -56,8 +56,6 @@ class Jobs:
     """Each that cannot be tried, and why."""
     without_script: int = 0
     """How many command lines name a script that is not here."""
-    files: set[Path] = field(default_factory=set)
-    """The scripts that command lines name."""
 
     def add(self, job: Script) -> None:
         changes = dict.fromkeys(_OF_NO_CONSEQUENCE)
@@ -139,12 +137,11 @@ def _of_line(command: str, steps: list[str], folder: Path, jobs: Jobs) -> Script
         name, *words = _words(command[: wrap.start()])
         inner, _, later = wrap[1].partition(" --") if "srun" not in wrap[1] else (wrap[1], "", "")
         words += [f"--wrap={inner}", *_options_of(_words(f"--{later}") if later else [])]
-    elif name.endswith("sbatch") and parsed.rest:
-        if os.access(file := folder / parsed.rest[0], os.R_OK) and file.is_file():
-            jobs.files.add(file)
-        else:
-            words = words[: len(words) - len(parsed.rest)]
-            jobs.without_script += 1
+    elif (
+        name.endswith("sbatch") and parsed.rest and not os.access(folder / parsed.rest[0], os.R_OK)
+    ):
+        words = words[: len(words) - len(parsed.rest)]
+        jobs.without_script += 1
     job = script.of_command([name, *words], folder, name=f"`{command}`")
     if steps and job.command != "srun":
         job = replace(job, body="\n".join(shlex.join(_words(step)) for step in steps))

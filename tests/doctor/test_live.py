@@ -7,7 +7,7 @@ import pytest
 
 from atf.cluster.shape import NodeShape, Shape
 from atf.conf.siteconf import SiteConf
-from atf.doctor import diagnose
+from atf.doctor import detection, diagnose
 from atf.doctor.finding import Diagnosis
 from atf.doctor.live import Live
 from atf.errors import ControllerDown
@@ -188,3 +188,17 @@ def test_shares_and_types_that_the_controller_lacks(write, on_file, running, is_
 def test_a_file_that_the_controller_has_not_read(write):
     diagnosis = examine(write("Gres=gpu:2", GPUS), {}, {"Gres": "gpu:1(S:0-1)"})
     assert [f.nodes for f in diagnosis.findings if f.id == "not-applied"] == [("g2",)]
+
+
+@pytest.mark.parametrize(
+    ("gres", "found", "words"),
+    [
+        ("gpu:3g.39gb:1,gpu:1g.10gb:1", 1, "A MIG slice counts only if"),
+        ("gpu:a100:2", 0, "found no GPU"),
+        ("gpu:a100:2", 1, "a card is gone"),
+    ],
+)
+def test_why_autodetect_found_too_few(gres, found, words):
+    reason = f"gres/gpu count reported lower than configured ({found} < 2)"
+    record = NodeRecord({"NodeName": "n1", "Gres": gres, "Reason": reason})
+    assert words in detection.shortfall(record, "nvml")[0]

@@ -9,7 +9,7 @@ from atf.defects import find
 from atf.doctor.loading.plugins import root_of
 from atf.sandbox import programs
 from atf.sandbox.control import Control
-from atf.upgrade import images, survival
+from atf.upgrade import survival
 from atf.upgrade.verdict import Answer
 from tests.doctor.conftest import edited  # noqa: F401
 
@@ -54,8 +54,7 @@ def test_shares_that_any_restart_forgets_are_a_no_go_or_else_a_condition(accepte
     )
 
 
-def test_without_programs_it_is_never_a_go(edited, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(images, "_BUILD", edited() / "absent")
+def test_without_programs_it_is_never_a_go(edited):  # noqa: F811
     supported, too_far = (
         upgrade("--conf", edited(), "--from", "23.02", "--to", to) for to in ("24.05", "25.05")
     )
