@@ -4,8 +4,8 @@
 # Each Slurm version that has an image, and the Debian release that holds it. Its nodes are in conf/.
 readonly IMAGES='22.05=bookworm 24.11=trixie 26.05=forky'
 readonly DEFAULT_VERSION=24.11
-# A profile is a folder in conf/, and compose.NAME.yaml if it changes the containers.
-readonly PROFILES='accounting configless confinement production shards'
+# A profile is a folder in conf/ if it changes Slurm, and compose.NAME.yaml if the containers.
+readonly PROFILES='accounting configless confinement production shards unshared'
 
 # Apart from every status of pytest's, and what `docker run` itself uses.
 readonly COULD_NOT_RUN=125

@@ -7,6 +7,7 @@ import pytest
 
 from atf import CouldNotCheck, NotApplicable, Wrong
 from atf.cluster import limits
+from atf.cluster.request import MEMORY_OPTIONS
 from atf.gpu import health, inspection
 from atf.gpu.asking import together
 from atf.gpu.inspection import Cards, binds_to_sockets
@@ -36,8 +37,8 @@ def test_every_gpu_node_takes_jobs(cluster, records):
     assert list(filter(None, troubles.values())) == []
 
 
-def a_job_of(count, node, record, cluster):
-    """With room for a probe on each GPU, as far as those GPUs' part of the node allows."""
+def a_job_of(count, node, in_use, cluster):
+    """With room for a probe on each GPU, as far as the node has that beside `in_use` megabytes."""
     request, group = {"gres": f"gpu:{count}"}, devices.demands(cluster, node)
     megabytes = inspection.MEGABYTES_OF_THE_REST + count * inspection.MEGABYTES_PER_PROBE
     if group and group.health:
@@ -45,10 +46,10 @@ def a_job_of(count, node, record, cluster):
         request["time"] = 2 + group.health_seconds // 60
     limit = min(
         node.memory * count // len(node.gpus),
-        node.memory - record.number("AllocMem") or node.memory,
+        max(node.memory - in_use, inspection.MEGABYTES_PER_PROBE),
         *(limits.amount(node, name) or node.memory for name in ("MaxMemPerCPU", "MaxMemPerNode")),
     )
-    is_set = any(name.startswith("mem") for name in cluster.provider.site.job_options)
+    is_set = any(name in MEMORY_OPTIONS for name in cluster.provider.site.job_options)
     return (
         request if is_set or not node.tracks_memory else {**request, "mem": min(megabytes, limit)}
     )
@@ -125,6 +126,16 @@ def orphans():
         orphan.end()
 
 
+def leave_an_orphan(cluster, orphans, node, job):
+    remarks = cluster.history.observed.remarks
+    remark = "without a shared folder, it is unknown whether a job can leave a process behind"
+    if cluster.provider.workspace.is_shared:
+        orphans[node] = Orphan(job)
+        yield from orphans[node].leave()
+    elif remark not in remarks:
+        remarks.append(remark)
+
+
 def judge_orphans(cluster, rounds, orphans):
     try:
         cluster.group.finish()
@@ -171,8 +182,7 @@ def test_every_device_of_every_node_is_given_out_and_shown(
     def look_at_the_tasks(node, job, step, is_opaque):
         yield from devices.survey(job.task)  # while srun starts
         if has_cards := cards.may_ask(node):
-            orphans[node] = Orphan(job)
-            yield from orphans[node].leave()
+            yield from leave_an_orphan(cluster, orphans, node, job)
         elif not is_opaque:
             step.dismiss()  # its tasks have only to report
         yield from briefly_until(lambda: step.has_settled)
@@ -192,7 +202,8 @@ def test_every_device_of_every_node_is_given_out_and_shown(
         for gpu, texts in faults.items():
             rounds.judge(node, gpu, texts)
 
-    requests = {n: a_job_of(count, n, records[n], cluster) for n, count in wanted.items() if count}
+    in_use = {n: records[n].number("AllocMem") if rounds.only_free else 0 for n in wanted}
+    requests = {n: a_job_of(count, n, in_use[n], cluster) for n, count in wanted.items() if count}
     rounds.visit(requests, look)
 
     if orphans:

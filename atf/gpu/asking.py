@@ -104,7 +104,7 @@ def answers(task: Task, folder: Path, *questions: str) -> Waiting[dict[str, Any]
         if result.ok or "No devices" in result.stdout:
             return {"listing": result.stdout}
         return {"listing failed": f"nvidia-smi says: {said}"}
-    names = [question.partition("=")[0] for question in questions]
+    names = [question.partition("=")[0] for question in questions if question != "--no-mps"]
     missing = [name for name in names if not {name, f"{name} failed"} & found.keys()]
     if "hung" in found:
         return {**found, **{f"{name} failed": hung for name in missing}}
@@ -152,11 +152,23 @@ def parse_states(answer: list[dict[str, Any]] | None) -> list[State] | None:
 
 
 def through_cuda(
-    task: Task, folder: Path, sight: Sight, count: int, granted: Sequence[str], *, reach: bool
+    task: Task,
+    folder: Path,
+    sight: Sight,
+    count: int,
+    granted: Sequence[str],
+    *,
+    reach: bool,
+    mps: bool,
 ) -> Waiting[Sight]:
-    """Adds what CUDA shows. Of the cards that are known not to be the task's, none computes."""
+    """Adds what CUDA shows. Of the cards that are known not to be the task's, none computes.
+
+    Without `mps` it keeps away from any daemon.
+    """
     questions = ["=".join(["cards", str(count), *granted])] * bool(count) + ["reach"] * reach
-    if count and (sight.has_daemon or task.percentage):
+    if not mps:
+        questions.insert(0, "--no-mps")
+    elif count and (sight.has_daemon or task.percentage):
         questions.append("=".join(["outside_mps", *granted]))
     found = yield from answers(task, folder, *questions)
     return replace(

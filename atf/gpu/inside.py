@@ -53,6 +53,7 @@ class Inside:
         self.job = job
         self._cards = Cards(cluster)
         self._folder = cluster.provider.workspace.path
+        self._is_shared = cluster.provider.workspace.is_shared
         self._look: Look | None = None
         self._survey = finish(survey(job.task))
         self._require_cards()
@@ -104,6 +105,8 @@ class Inside:
     @contextmanager
     def computing(self) -> Iterator[Running]:
         """Full load until the block ends. It then stops gently, to spare its MPS neighbours."""
+        if not self._is_shared:
+            raise NotApplicable("the load needs a folder that the nodes share with this host")
         command = self.job.task.spawn([*python_module(jobload.__name__), str(LOAD_SECONDS)])
         load = Running(self, command)
         try:

@@ -18,6 +18,7 @@ from atf.rules.cards import mps, promises, risks
 from atf.rules.cards.look import Look, Sight, granted_uuids
 from atf.rules.observations import Card
 from atf.rules.violation import Rule
+from atf.slurm.gres import total
 
 if TYPE_CHECKING:
     from atf.jobs.cluster import Cluster
@@ -136,8 +137,15 @@ class Cards:
         if not sight.has_computed:
             return look
         count, granted = len(look.gpus), look.granted or ()
+        # A client of a second user would make the daemon hold up the first user's new ones.
+        in_use = self._cluster.provider.last_seen[look.node.name].gres_used
+        is_beside_mps = look.is_whole and sight.has_daemon and total(in_use, "mps") > 0
+        is_in_the_way = is_beside_mps and not mps.has_roots_server(look)
+        if is_in_the_way:
+            remark = "beside MPS jobs, it was not asked whether their daemon limits a whole GPU"
+            _add(self._observed.remarks, [remark])
         sight = yield from asking.through_cuda(
-            task, self._folder, sight, count, granted, reach=reach
+            task, self._folder, sight, count, granted, reach=reach, mps=not is_in_the_way
         )
         return replace(look, sight=sight)
 
@@ -151,7 +159,7 @@ class Cards:
     def _enter(self, look: Look, *, reach: bool) -> None:
         node, sight, faults = look.node, look.sight, list(promises.of_one(look))
         troubles = "; ".join(filter(None, (sight.failure, *(card.fault for card in sight.cards))))
-        may_be_crowded = look.gpus and not look.is_whole and _CROWDED.search(troubles)
+        may_be_crowded = (sight.has_daemon or not look.is_whole) and _CROWDED.search(troubles)
         if may_be_crowded and self._cluster.group.visitors([node.name]):
             raise CouldNotCheck(
                 f"{look.who} shares {node} with other people's jobs, and {troubles}"

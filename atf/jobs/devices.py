@@ -39,7 +39,7 @@ for pattern in PATTERNS; do [ $# != 0 ] || { set -- $pattern; [ -e "$1" ] || shi
 [ $# = 0 ] || exec stat -L -c '%t %T %n' -- "$@"
 """
 # Asks for the right, and opens nothing: a render node of an unused partition never opens.
-_READABLE = 'for file; do if [ -r "$file" ]; then echo "$file"; fi; done'
+READABLE = 'for file; do if [ -r "$file" ]; then echo "$file"; fi; done'
 
 
 class Devices(enum.Enum):
@@ -113,7 +113,7 @@ def parse_survey(node: Node, output: str) -> Survey:
 def readable_files(task: Task) -> Waiting[set[str]]:
     """Those of its node's GPU files that no cgroup and no file mode keeps the task from."""
     files = (yield from survey(task)).minors
-    return set((yield from output_of(task, ["sh", "-c", _READABLE, "sh", *files])).splitlines())
+    return set((yield from output_of(task, ["sh", "-c", READABLE, "sh", *files])).splitlines())
 
 
 def has_cards(node: Node) -> bool:

@@ -98,6 +98,9 @@ class Gate:
         self.order(f"{rank} run {self._commands}")
         return Command(self, rank, self._commands, argv)
 
+    def follow(self, parent: Gate) -> None:
+        """Hears that this is the gate of a step whose srun `parent` has just started."""
+
     def order(self, line: str) -> None:
         with (self.folder / "orders").open("a") as orders:
             orders.write(line + "\n")

@@ -1,4 +1,4 @@
-"""Asks NVIDIA's driver what this process has: `probe.py SECONDS QUESTION[=WORD]...`.
+"""Asks NVIDIA's driver what this process has: `probe.py SECONDS [--no-mps] QUESTION[=WORD]...`.
 
 It runs on a node's own Python, from 3.6 on, with the standard library alone. Each question is put
 by a process of its own, since a sick card hangs its caller. Each line of output is a JSON object
@@ -365,6 +365,8 @@ def put(question: str) -> int:
 
 def main(seconds: str, *questions: str) -> None:
     os.environ["CUDA_CACHE_DISABLE"] = "1"  # it would write to the user's home
+    if questions[0] == "--no-mps":
+        os.environ["CUDA_MPS_PIPE_DIRECTORY"], questions = NO_DAEMON, questions[1:]
     children = {put(question): question.partition("=")[0] for question in questions}
 
     def give_up(number: int, _: object) -> None:

@@ -100,6 +100,18 @@ def test_health_command_runs_in_the_job_and_its_result_is_kept(rig, tmp_path):
     assert "could not check n3: the health command `sleep 60` did not end in 1 s" in output
 
 
+def test_nightly_check_keeps_away_from_the_daemon_of_a_users_job(rig, tmp_path):
+    """As its client, the whole GPU would be held to a quarter."""
+    rig.set(mps_ceiling=25)
+    job = submit(rig.site, "-wn1", "--gres=mps:50")
+    assert is_running(rig.site, job)
+    options = ["--atf-free-gpus", "--atf-nodes=n1", "-k", "every_device"]
+    status, output, seen = run(rig.site, tmp_path, *options)
+    rig.site.slurm.run(["scancel", job])
+
+    assert (status, seen["right"]) == (0, ["n1:1"]), output
+
+
 WAYS = """
 [ -n "$CUDA_MPS_ACTIVE_THREAD_PERCENTAGE" ] || exit 0
 case $SLURMD_NODENAME in

@@ -194,7 +194,7 @@ def test_smoke_checks_pass_with_the_daemon_and_fail_without(rig, tmp_path):
         return harness.run(argv, tmp_path, rig.site.environment)
 
     status, output = smoke(SUITE / "test_cards.py", SUITE / "test_mps.py", "-k", "cards or whole")
-    assert (status, "2 passed, 1 skipped" in output) == (0, True), output
+    assert (status, "2 passed, 2 skipped" in output) == (0, True), output
     assert "no card was asked" not in output
 
     (rig.folder / "control").unlink()

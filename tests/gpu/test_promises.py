@@ -1,5 +1,9 @@
 """The pure rules about cards."""
 
+import os
+import stat
+import subprocess
+
 import pytest
 
 from atf import Node
@@ -8,7 +12,7 @@ from atf.conf.gresconf import GresConf
 from atf.errors import Wrong
 from atf.gpu import amd
 from atf.gpu.asking import parse_listing
-from atf.jobs.devices import Devices, parse_survey
+from atf.jobs.devices import READABLE, Devices, parse_survey
 from atf.rules import cards
 from atf.rules.cards import names, risks
 from atf.rules.cards.look import Look, Process, Seen, Sight, State, granted_uuids
@@ -224,6 +228,14 @@ def test_detection_of_any_vendor_takes_the_variable_that_is_set(conf):
 
 def test_partition_that_is_exclusive_by_topology_gives_whole_nodes():
     assert node(exclusive="TOPO", oversubscribe="NO").is_given_whole
+
+
+def test_file_that_never_opens_does_not_count_as_barred(tmp_path):
+    """As with the render node of an MI300's unused partition."""
+    os.mknod(tmp_path / "renderD129", stat.S_IFSOCK | 0o666)
+    argv = ["sh", "-c", READABLE, "sh", "renderD129", "gone"]
+
+    assert subprocess.check_output(argv, cwd=tmp_path) == b"renderD129\n"
 
 
 def kfd(*gpus):

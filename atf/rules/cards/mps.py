@@ -58,6 +58,12 @@ def is_client(look: Look) -> bool:
     return look.view.percentage is not None and bool(answers) and False not in answers
 
 
+def has_roots_server(look: Look) -> bool:
+    """Whether the MPS server on its cards is root's, as one for several users is."""
+    processes = [process for state in look.states for process in state.processes]
+    return any((each.name, each.user) == ("nvidia-cuda-mps-server", "root") for each in processes)
+
+
 def has_its_own_daemon(look: Look) -> bool:
     """Whether the pipe directory is named after the job, so that nobody else waits there."""
     job = look.view.env.get("SLURM_JOB_ID", "0")
