@@ -84,7 +84,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     try:
         require_accepted(_started(clusters_of(config)).slurm)
     except AtfError as error:
-        item.session.shouldfail = "atf: the twin does not come up on this Slurm"
+        item.session.shouldfail = "the twin does not come up on this Slurm"
         raise error.with_traceback(None) from None
     config.stash[_ACCEPTED] = True
 

@@ -104,7 +104,9 @@ def lines(report: Report, *, is_brief: bool) -> Iterator[tuple[str, str]]:
         evidence = check.evidence or Evidence()
         defect = next((each for each in report.defects if each.id == check.defect), None)
         events = [f"{gist(check)}: {defect.description}"] if defect else evidence.happened
-        if number >= _MOST_IN_FULL:
+        if report.kind is ClusterKind.TWIN and not check.shape:  # the twin itself was refused
+            yield from _paragraph(events or [gist(check)], Next=advice(check, report))
+        elif number >= _MOST_IN_FULL:
             rest.append(f"{one_line(headline(check), _WIDTH - 60)} ({name})")
         else:
             yield from _paragraph(

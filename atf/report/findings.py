@@ -68,6 +68,7 @@ def _of_twin(report: Report, config: pytest.Config, folder: Path) -> list[Findin
     for each in errors:
         names = f" ({hostlist.compress(list(each.nodes))})" if each.nodes else ""
         what = f"the site's own files have an error: {each.place or each.id}: {each.cause}{names}"
+        what += f" Slurm says: {each.slurm_says}" * bool(each.slurm_says)
         report.faults.append(Fault(f"{each.id}: {each.cause}", [], what, each.fix))
     strays = [each for each in found if each.id == access.NO_PARTITION.id and each not in errors]
     if strays and not (conf := SiteConf.read(folder).slurm).takes_dynamic_nodes:
