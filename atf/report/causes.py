@@ -68,18 +68,21 @@ def advice(check: Check, report: Report) -> str:
     for defect in report.defects:
         if defect.id == check.defect:
             return f"{defect.way_out} To live with it, give --atf-accept-defect={defect.id}."
-    if evidence.blame is Blame.NODE and report.kind is ClusterKind.ATTACHED and not evidence.cure:
-        nodes = hostlist.compress(list(evidence.wrong_gpus))
-        return f"Keep jobs off {nodes}, and look at the cards, gres.conf and Prolog there."
-    errors = [each for each in bearing_on(check, report.findings) if each.severity == "error"]
-    # The finding that is about the fewest nodes is the likeliest cause.
-    named = sorted((e for e in errors if evidence.nodes and e.nodes), key=lambda e: len(e.nodes))
-    for finding in named or [each for each in errors if evidence.nodes and not evidence.cure]:
-        if finding.id == "node-out":
-            return f"{finding.fix} Until then, it can be listed under [out] in site.toml."
-        return evidence.cure or f"{finding.fix} The doctor found {finding.id}: {finding.cause}"
     if evidence.cure:
         return evidence.cure
+    if evidence.blame is Blame.NODE and report.kind is ClusterKind.ATTACHED:
+        nodes = hostlist.compress(list(evidence.wrong_gpus))
+        return f"Keep jobs off {nodes}, and look at the cards, gres.conf and Prolog there."
+    if finding := _likeliest_cause(check, report.findings):
+        if finding.id == "node-out":
+            return f"{finding.fix} Until then, it can be listed under [out] in site.toml."
+        return f"{finding.fix} That cures the doctor's {finding.id}, the likely cause."
+    if evidence.was_refused:
+        return (
+            "Slurm did not run a job that fits the node. Look for its words in the submit filter, "
+            "and at the limits of the partition and the QOS. If that is meant, make it a "
+            "[[policy]] in site.toml."
+        )
     if check.is_of_site_toml:
         cure = "run `atf nightly` with --accept" if report.accepted else "correct site.toml"
         return f"Mend the cluster. If the change is meant, {cure}."
@@ -91,6 +94,18 @@ def advice(check: Check, report: Report) -> str:
         cure = "Look at gres.conf, and at the Prologs and plugins that set a task's variables."
         return cure + " --atf-every-node compares like nodes." * (not report.visited_every_node)
     return "The cause is not known. The check's commands and jobs' records may show it."
+
+
+def _likeliest_cause(check: Check, findings: Sequence[Finding]) -> Finding | None:
+    """The error about the fewest nodes. One that holds for nodes that were right is no cause."""
+    evidence = check.evidence or Evidence()
+    sound = set(evidence.nodes) - set(evidence.blamed) if check.visits_nodes else set()
+    errors = (
+        each
+        for each in bearing_on(check, findings)
+        if each.severity == "error" and evidence.nodes and sound.isdisjoint(each.nodes or sound)
+    )
+    return min(errors, key=lambda each: (not each.nodes, len(each.nodes)), default=None)
 
 
 def lines(report: Report, *, is_brief: bool) -> Iterator[tuple[str, str]]:

@@ -25,11 +25,6 @@ from atf.suite import is_in_suite
 
 _MOST_KEPT = 200
 """Of commands, holds and records. A visit to 10,000 nodes has as many of each."""
-_REFUSED = (
-    "Slurm refused a request that fits the node. Look for its words in the submit filter, and at "
-    "the limits of the partition and the QOS. If the refusal is meant, make it a [[policy]] in "
-    "site.toml."
-)
 
 
 def gather(
@@ -43,7 +38,7 @@ def gather(
     words = [program, shlex.quote(check_of(item).id), *typed_options(item.config)]
     evidence = model.Evidence(rerun=" ".join(words))
     evidence.cure = error.cure if isinstance(error, AtfError) else ""
-    evidence.cure = evidence.cure or _REFUSED * isinstance(error, Refused)
+    evidence.was_refused = isinstance(error, Refused)
     if frame := _own_frame(item, error):
         evidence.where = f"{Path(frame.filename).name}:{frame.lineno}: {frame.line}"
     if comparison := comparison_of(item, error):
@@ -61,6 +56,9 @@ def gather(
         holds = cluster.history.holds
         blamed = {*cluster.history.observed.blamed, *evidence.wrong_gpus, *evidence.gpus_in_doubt}
         evidence.blamed = sorted(blamed)
+        # A visit gathers the errors of all nodes in one.
+        has_no_job = blamed.difference(hold.node.name for hold in holds)
+        evidence.was_refused |= bool(has_no_job and cluster.history.commands)
         nodes = [*trial.nodes, *(hold.node for hold in holds)]
         evidence.nodes = list(dict.fromkeys([*map(str, nodes), *evidence.blamed]))
         evidence.commands += cluster.history.commands[:_MOST_KEPT]

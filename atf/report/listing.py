@@ -77,4 +77,5 @@ def _entries(changes: Sequence[Change], cures: Mapping[str, str], is_first: bool
         states = first.new if is_first else f"{first.old} -> {first.new}"
         line = f"{subject}: {states}" if subject else ""
         cure = cures.get(first.check or first.why)
-        yield "\n  ".join(filter(None, (line, first.why, cure and f"Next: {cure}")))
+        why = "" if first.new == Outcome.COULD_NOT_CHECK.value else first.why  # it is told above
+        yield "\n  ".join(filter(None, (line, why, cure and f"Next: {cure}")))

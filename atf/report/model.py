@@ -160,6 +160,7 @@ class Evidence(Struct):
     happened: list[str] = field(default_factory=list)
     """What went wrong, without Python's notation."""
     cure: str = ""
+    was_refused: bool = False
 
 
 class Check(Struct):

@@ -112,8 +112,8 @@ def overdue(report: Report, limit: datetime.timedelta) -> list[str]:
     """A GPU that was never right counts from the first report that lists it."""
     late = _places(report, lambda since: _time(report.started) - _time(since) > limit)
     return [
-        f"{late}: not seen right within --atf-max-age. Check them inside a reservation, or wake "
-        "those that sleep by naming them with --atf-nodes."
+        f"{late}: not seen right within --atf-max-age. Check busy ones inside a reservation, wake "
+        "sleeping ones with --atf-nodes, and list nodes that stay out under [out] in site.toml."
     ] * bool(late)
 
 

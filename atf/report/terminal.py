@@ -64,7 +64,7 @@ def _hardware(report: Report, site: Shape) -> Iterator[Line]:
     yield f"GPUs: {words.coverage(site)}", ""
     lines = [
         f"{mark.value}: {places}"
-        for mark in (Mark.WRONG, Mark.IN_DOUBT)
+        for mark in (Mark.WRONG, Mark.IN_DOUBT, *[Mark.NOT_SAMPLED] * report.visited_every_node)
         if (places := words.gpus(words.marked(site, mark)))
     ]
     for mark, reasons in words.passed_over(site).items():

@@ -16,6 +16,7 @@ MARKS = (
     Mark.NOT_SAMPLED,
 )  # fmt: skip
 """In the order in which they are told."""
+_LONGEST_HOST_LIST = 120
 
 
 def count(number: int, noun: str) -> str:
@@ -128,6 +129,8 @@ def passed_over(shape: Shape) -> dict[Mark, list[str]]:
     reasons: dict[Mark, list[str]] = {mark: [] for mark in MARKS}
     for (mark, why), names in groups.items():
         nodes = hostlist.compress([*dict.fromkeys(names)])
+        if len(nodes) > _LONGEST_HOST_LIST and mark is not Mark.OUT:
+            nodes = f"{nodes[:_LONGEST_HOST_LIST]}... ({len(set(names))} nodes)"
         reasons[mark].append(f"{nodes} {why} ({count(len(names), 'GPU')})")
     return reasons
 

@@ -4,8 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from atf.report import causes
 from atf.report.blame import marks_of
-from atf.report.model import Check, Mark, Outcome
+from atf.report.model import Check, Evidence, Finding, Mark, Outcome, Report
 from atf.rules.history import History, Hold
 from atf.slurm.gres import Allocation
 
@@ -55,3 +56,19 @@ def test_a_complaint_about_a_whole_node_leaves_none_of_its_gpus_right():
 
 def test_a_known_defect_is_slurms():
     assert judged("a..", defect="it", every_node=False) == ("..", "slurm")
+
+
+@pytest.mark.parametrize(
+    ("evidence", "about", "advice"),
+    [
+        ({"cure": "Its own."}, ["n2"], "Its own."),
+        ({"was_refused": True}, ["n2"], "The doctor's."),
+        ({"was_refused": True}, ["n1", "n2"], "Slurm did not run a job"),
+    ],
+)
+def test_the_advice_is_the_cure_of_the_best_known_cause(evidence, about, advice):
+    found = Evidence(nodes=["n1", "n2"], blamed=["n2"], **evidence)
+    check = Check("testsuite/test_every_node.py::test_it", "", Outcome.WRONG, evidence=found)
+    finding = Finding("it", "error", "", "The doctor's.", None, about, None)
+
+    assert causes.advice(check, Report("", "", findings=[finding])).startswith(advice)

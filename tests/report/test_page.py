@@ -105,3 +105,17 @@ def test_a_large_report_stays_short_on_screen_and_prints_whole(shown):
     assert found["gridHeight"] < 800
     assert found["height"] < 12 * 800
     assert (found["canUnfold"], found["unprinted"]) == (True, 0)
+
+
+def test_like_nodes_of_a_large_site_are_folded_and_every_fault_shows(sample):
+    def node(number):
+        marks = [Mark.BUSY if number >> index & 1 else Mark.RIGHT for index in range(8)]
+        marks[3] = Mark.WRONG if number == 1500 else marks[3]
+        gpus = [Gpu(index, None, 0, mark) for index, mark in enumerate(marks)]
+        return replace(sample.site.nodes[0], name=f"g{number}", gpus=gpus)
+
+    sample.site.nodes = [node(number) for number in range(2000)]
+    text = page.render(sample)
+
+    assert (text.count('<div class="node'), len(text) < 200_000) == (10, True)
+    assert 'title="g1500 GPU 3: wrong"' in text
