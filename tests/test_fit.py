@@ -5,6 +5,7 @@ import pytest
 from atf import Allocation, Node
 from atf.cluster import fit
 from atf.cluster.fit import Amount, Resource, Room
+from atf.cluster.limits import settings_in
 from atf.cluster.request import Request
 from atf.slurm.records import NodeRecord
 
@@ -80,3 +81,16 @@ def test_how_many_jobs_fit_and_what_runs_out_first():
     assert holds(DefMemPerCPU=0) == (1, Resource.MEMORY)
     assert holds(DefMemPerCPU=0, MaxMemPerNode=5000) == (3, Resource.MEMORY)
     assert holds(DefCpuPerGPU=20) == (0, Resource.CPUS)
+
+
+@pytest.mark.parametrize(
+    ("cluster", "partition", "in_force"),
+    [
+        ("CR_CORE_MEMORY,LL_SHARED_GRES", "CR_SOCKET", "CR_SOCKET,LL_SHARED_GRES"),
+        ("CR_CPU_MEMORY,LL_SHARED_GRES", "CR_SOCKET", "CR_CPU_MEMORY,LL_SHARED_GRES"),
+        ("CR_CORE", "NONE", "CR_CORE"),
+    ],
+)
+def test_partition_replaces_only_the_unit_of_allocation(cluster, partition, in_force):
+    settings = settings_in({"SelectTypeParameters": partition}, {"selecttypeparameters": cluster})
+    assert settings["selecttypeparameters"] == in_force

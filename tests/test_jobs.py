@@ -8,7 +8,6 @@ from atf import BadInput, Cluster, CouldNotCheck, NodeShape, Sandbox, Shape, Wro
 from atf.cluster.needs import Needs
 from atf.cluster.polling import happens, ticks
 from atf.jobs.selection import choose_nodes
-from atf.rules.holds import judge
 from tests import harness
 
 
@@ -121,7 +120,6 @@ def test_preempted_job_does_not_hold_its_gpu_beside_the_next(mode, state):
         high = cluster.sbatch(gres="gpu:1", partition="high").started()
 
         assert (low.preempted().state, low.devices) == (state, high.devices)
-    assert judge(cluster.history.holds) == []
 
 
 def test_job_that_goes_on_running_was_not_preempted(sandbox, monkeypatch):

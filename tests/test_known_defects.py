@@ -2,11 +2,12 @@
 
 import pytest
 
-from atf.defects import every, find, is_harmful, unexcused
+from atf.defects import KnownDefect, every, find, is_harmful
 from atf.defects.__main__ import page, run
 from atf.defects.record import Example
 from atf.errors import BadInput
-from atf.rules.holds import judge
+from atf.judge import judge
+from atf.rules.history import History
 from atf.sandbox import programs
 from atf.slurm.releases import supports
 from atf.slurm.version import Version
@@ -68,12 +69,13 @@ def test_series_that_ends_without_a_defect_is_not_accused_of_it():
 
 
 def test_defect_excuses_its_own_symptom_and_no_other():
-    history = [mps(10), gpu(0, when=(1, 9)), gpu(1, shown="0")]
-    violations = judge(history)
-    assert [each.rule for each in violations] == ["variables", "whole and shared"]
+    history = History(holds=[mps(10), gpu(0, when=(1, 9)), gpu(1, shown="0")])
 
-    assert unexcused([find("shared-gpu-granted-whole")], violations, history) == violations[:1]
-    assert unexcused([find("links-ignored-per-node")], violations, history) == violations
+    def left_by(defect_id):
+        return [each.rule for each in judge(history, KnownDefect(find(defect_id))).violations]
+
+    assert left_by("shared-gpu-granted-whole") == ["variables"]
+    assert left_by("links-ignored-per-node") == ["variables", "whole and shared"]
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,6 @@ def test_wheel_runs_its_own_suite_from_anywhere(tmp_path):
         env,
     )
 
-    assert (status, "1 passed" in output) == (0, True), output
+    assert (status, "atf: PASSED: 1 right" in output) == (0, True), output
     assert f"rootdir: {tmp_path}/site/atf" in output
     assert list(home.iterdir()) == []

@@ -153,7 +153,7 @@ def test_it(cluster, gpus): pass
 def test_sandbox_that_cannot_start_says_so_once(tmp_path):
     status, output = run(tmp_path, NEVER_STARTS, "--atf-cluster=sandbox")
 
-    assert (status, "1 x the sandbox does not start: munged ended" in output) == (1, True), output
+    assert (status, "does not start: munged ended (1 check)" in output) == (1, True), output
     assert "1 could not check, 2 not run" in output
 
 

@@ -5,7 +5,7 @@ import pytest
 from atf import Allocation, Node
 from atf.cluster.request import Request
 from atf.rules.history import Hold
-from atf.rules.holds import judge
+from atf.rules.holds import violations
 from atf.rules.view import View
 from atf.slurm.records import NodeRecord
 
@@ -80,9 +80,9 @@ BROKEN = [
 
 @pytest.mark.parametrize("holds", SOUND.values(), ids=SOUND)
 def test_sound_history_breaks_no_rule(holds):
-    assert judge(holds) == []
+    assert violations(holds) == []
 
 
 @pytest.mark.parametrize(("rule", "holds"), BROKEN)
 def test_broken_history_names_the_rule(rule, holds):
-    assert rule in {violation.rule for violation in judge(holds)}
+    assert rule in {violation.rule for violation in violations(holds)}

@@ -36,9 +36,12 @@ def due(shares, job, node):
 
 
 def is_refused(holder, words):
-    """Whether Slurm turns a job or step down with these words. Other words fail the test."""
+    """Whether Slurm turns a job or step down with these words. Other words fail the test.
+
+    `sbatch` refuses at once, so for a batch job give the call that submits it.
+    """
     try:
-        holder.is_waiting()
+        holder() if callable(holder) else holder.is_waiting()
     except Refused as refusal:
         if re.search(words, str(refusal)):
             return True

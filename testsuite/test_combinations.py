@@ -3,15 +3,15 @@
 The requests are generated, always the same, by `atf.explore.combinations`. The rules judge them.
 """
 
-import shlex
-
 import pytest
 
 from atf import Wrong, needs
-from atf.defects import KnownDefect, explaining
+from atf.defects import KnownDefect, seen
+from atf.errors import Outcome
 from atf.explore import commands
 from atf.explore.combinations import SITES, fixed_set
 from atf.explore.driver import Driver, driving_on
+from atf.judge import judge
 
 from .support import case
 
@@ -26,12 +26,16 @@ def test_request_that_fits_starts_and_gets_what_it_asks_for(cluster, site):
     wrong, known = [], {}
     with driving_on(cluster.provider, Driver) as driver:
         for operation in fixed_set(site, cluster.version):
-            for violation in driver.perform(operation).violations:
-                if defect := explaining(violation, (), cluster.version):
-                    known[defect] = None
-                else:
-                    cluster.history.note(argv := commands.as_typed(operation))
-                    wrong.append(f"{shlex.join(argv)}\n    {violation}")
+            typed = commands.as_typed(operation)
+            history = driver.perform(operation).history
+            found = judge(history, listed=seen.listed(site, typed, cluster.version))
+            known |= dict.fromkeys(found.defects)
+            due = set(seen.listed(site, typed, cluster.version, exactly=True).values())
+            if found.outcome is Outcome.WRONG:
+                cluster.history.commands.append(typed)
+                wrong.append(f"{typed}\n    {found.error}")
+            elif gone := due - {each.id for each in found.defects}:
+                wrong.append(f"{typed}\n    is listed with {min(gone)}, but does not show it")
 
     if wrong:
         raise Wrong("\n".join(wrong))

@@ -4,7 +4,7 @@ import pytest
 
 from atf import NodeShape, Refused, Shape, needs
 
-from .support import COUNTS_CHECKED, INVALID_GRES, NO_SUCH_NODE, sandbox_of
+from .support import COUNTS_CHECKED, INVALID_GRES, NO_SUCH_NODE, is_refused, sandbox_of
 
 TWO_FILES = "Name=gpu File={dev}/gpu[0-1]"
 
@@ -110,10 +110,7 @@ def test_gpu_options_need_cons_tres(cluster, node, option):
 @LINEAR
 def test_batch_job_of_gpus_needs_cons_tres(cluster, node, known_defect):
     """The job itself is refused. Under srun, the refusal of its step would look the same."""
+    refused = is_refused(lambda: cluster.sbatch(gpus=1, hold=True, node=node), UNSUPPORTED)
 
-    def submit():
-        cluster.sbatch(gpus=1, hold=True, node=node).pending_reason()
-        known_defect("linear-takes-gpu-options", shows=True)
-
-    with pytest.raises(Refused, match=UNSUPPORTED):
-        submit()
+    known_defect("linear-takes-gpu-options", shows=not refused)
+    assert refused

@@ -67,6 +67,15 @@ def test_exclusive_job_has_the_restricted_cores_too(cluster, node):
 
 
 @restricted("gpu:2")
+def test_exclusive_job_can_put_tasks_on_the_restricted_cores(cluster, node, known_defect):
+    """It may ask for a task on every core, though it names only one of the GPUs."""
+    job = cluster.salloc(gres="gpu:1", exclusive=True, ntasks=8, node=node)
+
+    known_defect("restricted-cores-refuse-exclusive-job", shows=is_refused(job, NO_SUCH_NODE))
+    assert len(job.allocation.cpus) == 8
+
+
+@restricted("gpu:2")
 def test_array_without_gpus_runs_on_the_free_cores_only(cluster, node):
     """As many elements run at once as there are cores that are not kept for GPUs."""
     jobs = cluster.array(3, cpus=2, node=node)

@@ -16,6 +16,7 @@ from .support import (
     due,
     gpus_by_socket,
     is_refused,
+    percent,
     sandbox_of,
     seen,
 )
@@ -140,14 +141,17 @@ def test_exclusive_job_can_ask_for_shares(cluster, node, known_defect, kind):
         ),
     },
 )
-def test_shares_of_several_gpus_are_at_most_100_percent(cluster, node):
-    """Shares may span GPUs. Those that fit on one stay there, with their percentage of it."""
-    job = cluster.srun(gres=f"mps:{sum(node.shares)}", node=node)
-    assert job.devices == all_gpus(node)
-    job.release()
-
+def test_shares_of_several_gpus_are_at_most_100_percent(cluster, node, known_defect):
+    """Shares that fit on one GPU stay there. A job that has all of every GPU has 100 percent."""
     job = cluster.srun(gres="mps:1", node=node)
     assert seen(job) == due(1, job, node)
+    job.release()
+
+    job = cluster.srun(gres=f"mps:{sum(node.shares)}", node=node)
+    assert job.devices == all_gpus(node)
+    added_up = {percent(sum(node.shares), of=each) for each in node.shares}
+    known_defect("split-share-over-100-percent", shows=job.percentage in added_up)
+    assert job.percentage == 100
 
 
 @needs(shape=sandbox_of("gpu:2", count=2), nodes=2, alone=True)

@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from atf import Refused, needs
+from atf.cluster.limits import amount
 
 from .support import (
     INVALID_GRES,
@@ -213,7 +214,7 @@ def test_ntasks_per_gpu_derives_tasks_or_gpus(launch, node, given):
     assert Counter(task.devices for task in job.work()) == {(g,): 2 for g in job.allocation.gpus}
 
 
-@needs(gpus=2, jobs=2)
+@needs(gpus=2, jobs=2, having={"job arrays": lambda node: amount(node, "MaxArraySize") >= 2})
 def test_array_elements_have_their_own_devices(cluster, node, typed):
     """Each element of an array gets what the array asked for, and not another's."""
     jobs = cluster.array(2, gres=f"gpu:{typed}1", node=node)

@@ -2,21 +2,13 @@
 
 import pytest
 
-from atf import NodeShape, Shape, Wrong, needs
+from atf import NodeShape, Shape, needs
 
-from .support import case, sandbox_of, scontrol, soon
+from .support import NO_STEP, case, is_refused, sandbox_of, scontrol, soon
 
 ONE_GPU = sandbox_of("gpu:a:1,shard:4")
 SHARED = sandbox_of("gpu:a:2,shard:8")
 in_a_sandbox = needs(sandbox="a queue that nobody else uses")
-
-
-def starts(job):
-    """False if its step is refused, or if the scheduler passes it over again and again."""
-    try:
-        return bool(job.started())
-    except Wrong:
-        return False
 
 
 def preempting(mode):
@@ -114,7 +106,7 @@ def test_backfill_lends_a_gpu_only_to_a_job_that_ends_in_time(cluster, node):
 @pytest.mark.parametrize(
     ("change", "gpus"),
     [
-        pytest.param("Gres=gpu:0", 0, id="to-zero"),
+        case("Gres=gpu:0", 0, id="to-zero", features=("an update to no GRES",)),
         pytest.param("Gres=gpu:1", 1, id="to-fewer"),
     ],
 )
@@ -130,12 +122,12 @@ def test_waiting_job_starts_with_what_it_was_changed_to(
     assert job.is_waiting()
 
     scontrol(cluster, "update", f"JobId={job.id}", change)
-    job.request = job.request.parse(f"gres=gpu:{gpus}")
+    job.was_changed_to(gres=f"gpu:{gpus}", node=node)
 
     if gpus == 0:
-        known_defect("update-to-no-gpu-ignored", shows=not starts(job))
+        known_defect("update-to-no-gpu-ignored", shows=job.is_waiting())
     elif command == "srun":
-        known_defect("srun-keeps-old-gres", shows=not starts(job))
+        known_defect("srun-keeps-old-gres", shows=is_refused(job, NO_STEP))
     assert len(job.devices) == len(job.allocation.gpus) == gpus
 
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from atf import Refused, needs
+from atf import needs
 from atf.cluster.request import Request
 from atf.rules import records
 from atf.rules.history import Hold
@@ -90,13 +90,11 @@ def test_waiting_job_counts_what_goes_with_its_gpus(cluster, options, tres, due,
 )
 def test_malformed_value_is_refused(cluster, option, known_defect):
     """A binding, frequency or count that cannot be read is refused at submission."""
+    refused = is_refused(lambda: held(cluster, f"gpus=1 ntasks=1 {option}"), "[Ii]nvalid")
 
-    def submit():
-        held(cluster, f"gpus=1 ntasks=1 {option}")
-        known_defect("unknown-binding-accepted", shows=option == "gpu-bind=nearest")
-
-    with pytest.raises(Refused, match=r"[Ii]nvalid"):
-        submit()
+    if option == "gpu-bind=nearest":
+        known_defect("unknown-binding-accepted", shows=not refused)
+    assert refused
 
 
 @TRES_OPTIONS

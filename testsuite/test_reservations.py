@@ -1,6 +1,5 @@
 """Reservations: GPUs that are set aside go to the reservation's jobs, and to no others."""
 
-import contextlib
 import getpass
 
 import pytest
@@ -32,16 +31,17 @@ def granted(cluster, **where):
     return None if is_refused(job, "busy|not available") else job
 
 
+def reservation(node, tres):
+    """For scontrol: sets one GPU and two cores of a node aside, from now on."""
+    owner = ("ReservationName=mine", f"Users={getpass.getuser()}")
+    amounts = (f"Nodes={node}", "CoreCnt=2", f"TRES={tres}")
+    return "create", "reservation", *owner, "StartTime=now", "Duration=60", *amounts
+
+
 @pytest.fixture
 def reserve(cluster):
-    """Sets one GPU and two cores of a node aside, from now on."""
-
-    def reserve(node, tres="gres/gpu=1"):
-        owner = ("ReservationName=mine", f"Users={getpass.getuser()}")
-        amounts = (f"Nodes={node}", "CoreCnt=2", f"TRES={tres}")
-        scontrol(cluster, "create", "reservation", *owner, "StartTime=now", "Duration=60", *amounts)
-
-    yield reserve
+    """Makes a reservation, which ends with the test."""
+    yield lambda node, tres="gres/gpu=1": scontrol(cluster, *reservation(node, tres))
     cluster.group.abandon()
     cluster.slurm.run(["scontrol", "delete", "ReservationName=mine"])
 
@@ -86,12 +86,14 @@ def test_reservation_keeps_its_gpu_when_a_node_is_added(cluster, reserve, known_
     edit(cluster, "slurm.conf", "NodeName=n1", f"{added}NodeName=n1")
     cluster.provider.control.restart_all()
 
-    both = cluster.slurm.run(["salloc", "--immediate", "--nodelist=n2", "--gres=gpu:2", "true"])
+    both = cluster.salloc(gres="gpu:2", immediate=True, node="n2")
+    refused = is_refused(both, "busy")
+    cluster.group.finish()
     edit(cluster, "slurm.conf", added, "")
     cluster.provider.control.restart_all()
 
-    known_defect("added-node-moves-gpu-reservation", shows=both.ok)
-    assert "busy" in both.stderr
+    known_defect("added-node-moves-gpu-reservation", shows=not refused)
+    assert refused
 
 
 def test_gpus_that_jobs_are_using_cannot_be_reserved_for_now(cluster, reserve, known_defect):
@@ -99,9 +101,9 @@ def test_gpus_that_jobs_are_using_cannot_be_reserved_for_now(cluster, reserve, k
     assert granted(cluster, node="n2")
     assert granted(cluster, node="n2")
 
-    with contextlib.suppress(AssertionError):
-        reserve("n2")
+    result = cluster.slurm.run(["scontrol", *reservation("n2", "gres/gpu=1")])
 
     is_reserved = "mine" in queries.reservations(cluster.slurm)
     known_defect("reservation-takes-busy-gpus", shows=is_reserved)
     assert not is_reserved
+    assert "Requested nodes are busy" in result.stdout + result.stderr

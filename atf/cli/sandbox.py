@@ -16,6 +16,7 @@ from click.core import ParameterSource
 
 from atf.cluster.shape import MAX_NODES, NodeShape, Shape
 from atf.errors import AtfError
+from atf.sandbox import programs
 from atf.sandbox.provider import Sandbox
 from atf.sandbox.twin import require_accepted, twin_of
 from atf.slurm import queries
@@ -43,12 +44,20 @@ from atf.slurm import queries
     type=click.Path(exists=True, file_okay=False, path_type=Path),
     help="Build a twin of the site whose slurm.conf and gres.conf are in this folder.",
 )
+@click.option(
+    "--slurm",
+    "release",
+    metavar="RELEASE",
+    help="A release such as 26.05, fetched if need be, or the folder of a build.",
+)
 @click.argument("argv", metavar="[-- COMMAND...]", nargs=-1, type=click.UNPROCESSED)
-def command(like: Path | None, argv: tuple[str, ...], **options: Any) -> None:
+def command(like: Path | None, release: str | None, argv: tuple[str, ...], **options: Any) -> None:
     """Run a command, or a shell, against a fresh private Slurm.
 
     The sandbox and all of its jobs end when the command does. The exit status is the command's.
     """
+    if release:
+        programs.choose(release)
     shape = _twin(like, options) if like else _shape(**options)
     with Sandbox(shape) as sandbox:
         if like:

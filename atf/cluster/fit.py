@@ -59,7 +59,8 @@ class Demand:
     gres: Mapping[GresKey, int]
     cpus: Amount
     memory: Amount
-    enforces_binding: bool = False
+    near_cpus: Amount
+    """Those of its CPUs that must lie beside its GPUs."""
 
 
 @dataclass(frozen=True)
@@ -74,8 +75,8 @@ class Room:
     cpus: Amount
     memory: Amount
     other: Counter[GresKey] = field(default_factory=Counter)
-    near_cpus: int | None = None
-    """Those in the `Cores=` of its GPUs, where that is known."""
+    near_cpus: Sequence[int] = ()
+    """How many lie beside its GPUs, for each different `Cores=`. Empty where that is unknown."""
 
     @classmethod
     def idle(cls, node: Node) -> Room:
@@ -84,7 +85,8 @@ class Room:
         memory = _within(node, node.memory, MaxMemPerNode=1)
         other = Counter({(item.name, item.type): item.count for item in node.record.gres})
         gpus = _by_type([gpu.type for gpu in node.gpus])
-        return cls(node, gpus, _shares_for_one(node, node.shares), cpus, memory, other)
+        shares = _shares_for_one(node, node.shares)
+        return cls(node, gpus, shares, cpus, memory, other, _near_cpus(node, ()))
 
     @classmethod
     def free(cls, node: Node, jobs: Sequence[Allocation] = (), partition_cpus: int = 0) -> Room:
@@ -98,12 +100,7 @@ class Room:
             cpus = min(cpus, Amount(idle.cpus.number - partition_cpus, idle.cpus.setting))
         memory = Amount(node.memory - record.number("AllocMem") * node.tracks_memory)
         other = idle.other - Counter({(it.name, it.type): it.count for it in record.gres_used})
-        near = None
-        if jobs and all(gpu.cores for gpu in node.gpus):
-            taken = {gpu for job in jobs for gpu in job.devices}
-            cores = {core for gpu in node.gpus if gpu.index not in taken for core in gpu.cores}
-            busy = {cpu // node.threads for job in jobs for cpu in job.cpus}
-            near = len(cores - busy) * node.threads
+        near = _near_cpus(node, jobs) if jobs else ()
         gpus, shares = _free_gpus(node, jobs), _free_shares(node, jobs)
         return cls(node, gpus, shares, cpus, min(memory, idle.memory), other, near)
 
@@ -138,7 +135,8 @@ class Room:
         shared_out = [
             replace(each, has=memory) if each.resource is Resource.MEMORY else each
             for each in needed
-            if each.resource is not Resource.MEMORY or self.node.tracks_memory
+            if each.resource is not Resource.NEAR_CPUS
+            and (each.resource is not Resource.MEMORY or self.node.tracks_memory)
         ]
         counts = ((each.has.number // each.needs.number, each) for each in shared_out)
         return min(counts, key=lambda pair: pair[0])
@@ -151,9 +149,10 @@ class Room:
         ]
         pairs.append(Lack(Resource.CPUS, demand.cpus, self.cpus))
         pairs.append(Lack(Resource.MEMORY, demand.memory, self.memory))
-        if self.near_cpus is not None and any(name == "gpu" for name, _ in demand.gres):
-            near = demand.cpus if demand.enforces_binding else Amount(1)
-            pairs.append(Lack(Resource.NEAR_CPUS, near, Amount(self.near_cpus)))
+        gpus = sum(count for (name, _), count in demand.gres.items() if name == "gpu")
+        if self.near_cpus and gpus:
+            near = Amount(sum(sorted(self.near_cpus)[-gpus:]))
+            pairs.append(Lack(Resource.NEAR_CPUS, demand.near_cpus, near))
         return pairs
 
 
@@ -182,6 +181,12 @@ def most(request: Request, node: Node, part: Part | None = None) -> Demand:
         cpus = Amount(max(cpus.number, node.cpus), cpus.setting or "CR_Socket")
     gpus = len(node.gpus) if takes_whole_node(request, node) else part.gpus
     return _demand(request, node, part, gpus, cpus)
+
+
+def most_of_step(request: Request, node: Node, part: Part) -> Demand:
+    """A step is rounded up to whole cores only, and by default has its job's memory."""
+    cpus, memory = most_cpus(request, node, part), asked_memory(request, node, part)
+    return replace(most(request, node, part), cpus=Amount(cpus), memory=Amount(memory))
 
 
 def fewest_nodes(request: Request) -> int:
@@ -253,7 +258,7 @@ def most_cpus(request: Request, node: Node, part: Part) -> int:
         if not request.has("mem-per-cpu"):
             # It is the CPUs of each task that Slurm raises, until one task has enough.
             cpus = max(cpus, part.tasks * -(-asked_memory(request, node, part) // limit))
-    each = -(-cpus // part.tasks) * (node.threads if _uses_one_thread(request) else 1)
+    each = -(-cpus // part.tasks) * (node.threads if _uses_one_thread(request, node) else 1)
     return part.tasks * rounded_up(each, node.threads)
 
 
@@ -277,8 +282,9 @@ def rounded_up(count: int, unit: int) -> int:
     return -(-count // unit) * unit
 
 
-def _uses_one_thread(request: Request) -> bool:
-    return request.number("threads-per-core") == 1 or request.has("hint")
+def _uses_one_thread(request: Request, node: Node) -> bool:
+    by_default = node.has_setting("SelectTypeParameters", "CR_ONE_TASK_PER_CORE")
+    return by_default or request.number("threads-per-core") == 1 or request.has("hint")
 
 
 def _demand(request: Request, node: Node, part: Part, gpus: int, cpus: Amount) -> Demand:
@@ -302,9 +308,10 @@ def _demand(request: Request, node: Node, part: Part, gpus: int, cpus: Amount) -
         gres |= Counter({(item.name, item.type): item.count * times for item in items})
     if sum(count for (name, _), count in gres.items() if name == "gpu") < part.gpus:
         gres["gpu", None] = part.gpus
-    counted = cpus if _uses_one_thread(request) else given
+    counted = cpus if request.has("threads-per-core", "hint") else given
     memory = _memory(request, node, gpus, counted.number)
-    return Demand(gres, given, memory, enforces_binding(request, node))
+    is_bound = enforces_binding(request, node) and not takes_whole_node(request, node)
+    return Demand(gres, given, memory, cpus if is_bound else Amount(1))
 
 
 def _memory(request: Request, node: Node, gpus: int, cpus: int) -> Amount:
@@ -347,6 +354,13 @@ def _in_use(node: Node, jobs: Sequence[Allocation]) -> tuple[set[int], Counter[i
     shown = Counter(dict(enumerate(count for item in used for count, _ in item.shares)))
     shares = sum((Counter(job.shares) for job in jobs), Counter[int]()) | shown
     return whole | {gpu for job in jobs for gpu in job.gpus}, shares
+
+
+def _near_cpus(node: Node, jobs: Sequence[Allocation]) -> list[int]:
+    taken = {gpu for job in jobs for gpu in job.devices}
+    busy = {cpu // node.threads for job in jobs for cpu in job.cpus}
+    homes = {gpu.cores for gpu in node.gpus if gpu.index not in taken}
+    return [len(set(cores) - busy) * node.threads for cores in homes] if all(homes) else []
 
 
 def _free_gpus(node: Node, jobs: Sequence[Allocation]) -> dict[str | None, int]:

@@ -94,7 +94,7 @@ class Needs:
             nodes = [node for node in nodes if condition(node)]
             if len(nodes) < self.nodes:
                 how_many = "no node" if self.nodes == 1 else f"fewer than {self.nodes} nodes"
-                raise NotApplicable(f"{how_many} with {lack}{_where(inventory, nodes)}")
+                raise NotApplicable(f"{how_many} with {lack}{_where(inventory)}")
         if not inventory.together(nodes, self.nodes):
             raise NotApplicable(f"no {self.nodes} nodes that suit share a switch or a block")
         return nodes
@@ -129,10 +129,8 @@ class Needs:
         }
 
 
-def _where(inventory: Inventory, found: list[Node]) -> str:
+def _where(inventory: Inventory) -> str:
     text = f" in partition {','.join(inventory.partitions)}"
-    if inventory.excluded:
-        text += " among those selected"
-    if inventory.elsewhere and not found:
-        text += f" (--atf-partition can choose {', '.join(inventory.elsewhere)})"
-    return text
+    if inventory.outside:
+        return f"{text} ({len(inventory.outside)} more are asleep or out of reach)"
+    return f"{text} among those selected" if inventory.excluded else text

@@ -12,7 +12,7 @@ from atf.cluster.node import Node
 from atf.defects.case import Case
 from atf.defects.record import Defect, Trait
 from atf.errors import BadInput, Wrong
-from atf.rules.history import Hold
+from atf.rules.hold import Hold
 from atf.rules.violation import Violation
 from atf.slurm.version import Version
 
@@ -62,34 +62,16 @@ def find(defect_id: str) -> Defect:
     raise BadInput(f"no known defect has the id {defect_id!r}; they are {known}")
 
 
-def __getattr__(name: str) -> dict[str, Defect]:
-    if name != "DEFECTS":
-        raise AttributeError(name)
-    return {each.id: each for each in every()}
+def resembling(violation: Violation, history: Sequence[Hold], version: Version) -> Defect | None:
+    """The defect of this release that a violation looks like. That is a hint, and no excuse."""
+    case = Case(violation, history)
+    return next((each for each in every() if each.affects(version) and each.shows_in(case)), None)
 
 
-def unexcused(
-    defects: Iterable[Defect], violations: Iterable[Violation], history: Sequence[Hold]
-) -> list[Violation]:
-    """Those of the violations that are the symptom of none of these defects."""
-    met = list(defects)
-    return [each for each in violations if not any(_shows(d, each, history) for d in met)]
-
-
-def explaining(violation: Violation, history: Sequence[Hold], version: Version) -> Defect | None:
-    """The defect of this release whose symptom a violation is."""
-    present = (defect for defect in every() if defect.affects(version))
-    return next((defect for defect in present if _shows(defect, violation, history)), None)
+explaining = resembling
 
 
 def is_harmful(defect: Defect, nodes: Iterable[Node]) -> bool:
     """Whether a defect that was seen on these nodes lets jobs get at each other's GPUs."""
     is_confined = all(node.confines_devices or node.is_given_whole for node in nodes)
     return defect.is_harmful(is_confined=is_confined)
-
-
-def _shows(defect: Defect, violation: Violation, history: Sequence[Hold]) -> bool:
-    try:
-        return bool(violation.holds and defect.symptom and defect.symptom(Case(violation, history)))
-    except Wrong:  # variables that make no sense are the symptom of none
-        return False

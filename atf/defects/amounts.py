@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from atf.cluster.limits import amount
 from atf.cluster.shape import Shape
 from atf.defects.case import Case
 from atf.defects.record import Defect, Example, Trait, bound, site
 from atf.rules.violation import About, Rule
+from atf.slurm.answers import NO_SUCH_NODE
 
 _EACH_GPU = "srun(1): --cpus-per-gpu gives that many CPUs for each allocated GPU."
-_RAISES_CPUS = "srun(1): memory beyond MaxMemPerCPU is met with more CPUs."
+_RAISES_CPUS = (
+    "srun(1): a --mem-per-cpu beyond MaxMemPerCPU is met with more CPUs. slurm.conf(5) lets that "
+    "fail at a limit on CPUs, but this job reaches none."
+)
 _BY_TASK = "Jobs can ask with --cpus-per-task instead."
 _CPUS_OF_JOB = "printenv SLURM_JOB_CPUS_PER_NODE"
+_RESTRICTED = replace(
+    bound(1), nodes=[replace(bound(1).nodes[0], settings={"RestrictedCoresPerGPU": "2"})]
+)
 
 
 def _limited(nodes: int = 1) -> Shape:
@@ -88,24 +97,6 @@ DEFECTS = (
             """,
             right=" Mem=4000",
             wrong=" Mem=2000",
-        ),
-    ),
-    Defect(
-        id="memory-limit-refuses-ntasks-per-gpu",
-        description="A job of --ntasks-per-gpu whose --mem exceeds MaxMemPerCPU is refused, though "
-        "it fits.",
-        proof=_RAISES_CPUS,
-        first="24.11",
-        traits=(Trait.MAX_MEM_PER_CPU,),
-        workaround="Jobs can ask with --mem-per-gpu instead.",
-        symptom=lambda case: (
-            case.is_job_refused and case.asks("ntasks-per-gpu") and _exceeds_the_limit(case, "mem")
-        ),
-        example=Example(
-            _limited(nodes=2),
-            "srun -I --gpus=4 --ntasks-per-gpu=1 --mem=3000 true && echo runs || echo refused",
-            right="runs",
-            wrong="refused",
         ),
     ),
     Defect(
@@ -271,6 +262,24 @@ DEFECTS = (
         traits=(Trait.RESTRICTED_CORES,),
         workaround="The system can be given the last cores of each socket.",
         example="test_cores_of_the_system_are_not_kept_for_gpus",
+    ),
+    Defect(
+        id="restricted-cores-refuse-exclusive-job",
+        description="With RestrictedCoresPerGPU, an exclusive job that asks for some of a node's "
+        "GPUs is refused if its tasks need the cores of the others.",
+        proof="srun(1): an exclusive job has all CPUs and GRES of its node. With fewer tasks, the "
+        "same job is given all of those cores.",
+        first="24.05",
+        traits=(Trait.RESTRICTED_CORES, Trait.SEVERAL_GPUS),
+        workaround="Exclusive jobs can ask for all of the node's GPUs.",
+        words=(NO_SUCH_NODE,),
+        example=Example(
+            _RESTRICTED,
+            "salloc -Q -I --exclusive --gres=gpu:1 -n8 echo runs || echo refused",
+            right="runs",
+            wrong="refused",
+            needs="RestrictedCoresPerGPU",
+        ),
     ),
     Defect(
         id="cpus-per-gpu-variable-clashes",

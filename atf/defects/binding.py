@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from atf.cluster.fit import enforces_binding, gpus_in_all
 from atf.defects.case import Case
 from atf.defects.record import TWO_TYPES, Defect, Example, Trait, bound, site
-from atf.rules.demand import gpus_in_all
 from atf.rules.violation import About, Rule
 from atf.slurm.gres import total
 
@@ -14,11 +14,20 @@ _RUNS = "echo runs || echo refused"
 
 
 def _is_enforced(case: Case) -> bool:
-    return case.job.request.has_flag("enforce-binding")
+    return enforces_binding(case.job.request, case.node)
 
 
 def _has_cpus_elsewhere(case: Case) -> bool:
     return case.breaks(Rule.BINDING, About.SOCKETS) and case.violation.is_excess
+
+
+def _has_its_gpus_sockets(case: Case) -> bool:
+    """Under ENFORCE_BINDING_GRES: every CPU beside its GPUs, and no other."""
+    if not (case.has_too_many(About.CPUS) and case.is_job and _is_enforced(case)):
+        return False
+    near = {core for gpu in case.given.devices for core in case.node.gpus[gpu].cores}
+    has = {cpu // case.node.threads for cpu in case.given.cpus}
+    return has == near and not case.asks("ntasks")
 
 
 def _spans_sockets(case: Case) -> bool:
@@ -71,6 +80,7 @@ DEFECTS = (
         symptom=lambda case: (
             _is_enforced(case) and case.has_too_many(About.CPUS) and not case.asks("ntasks")
         ),
+        by_default=_has_its_gpus_sockets,
         example=Example(
             bound(1),
             "salloc -Q -N1 --gres=gpu:1 --gres-flags=enforce-binding "

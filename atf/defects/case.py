@@ -7,9 +7,12 @@ from dataclasses import dataclass
 
 from atf.cluster.node import Node
 from atf.cluster.request import Request
-from atf.rules.history import Hold
+from atf.rules.hold import Hold
 from atf.rules.violation import About, Rule, Violation
+from atf.slurm.environment import PERCENTAGE
 from atf.slurm.gres import Allocation
+
+_SHARE_VARIABLES = (PERCENTAGE, "SLURM_SHARDS_ON_NODE")
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,20 @@ class Case:
     """It is about some job or step."""
     history: Sequence[Hold]
     """What else was held, and given back."""
+
+    @property
+    def answer(self) -> str:
+        """All that tells it from another fault of the same request. `seen.csv` stores these."""
+        violation, view = self.violation, self.violation.view
+        who = "job" if not violation.holds or self.is_job else "step"
+        if self.breaks(Rule.REFUSED):
+            return f"{who} refused: {violation.answer}"
+        shown = violation.answer
+        if view:
+            names = (view.device_variable, view.index_variable, *_SHARE_VARIABLES)
+            shown = " ".join(f"{name}={view.env[name]}" for name in names if name in view.env)
+        given = " + ".join(sorted(_given(hold, violation.about) for hold in violation.holds))
+        return f"{who} {violation.rule}/{violation.about.value} {shown}".strip() + f": {given}"
 
     def breaks(self, rule: Rule, *about: About) -> bool:
         """Whether it is of this rule, and about one of these things if any are named."""
@@ -80,3 +97,15 @@ class Case:
         has_all_sockets = len({core * self.node.sockets // self.node.cores for core in cores})
         is_placed = any(item.sockets for item in self.node.record.gres)
         return is_placed and has_all_sockets < self.node.sockets
+
+
+def _given(hold: Hold, about: About) -> str:
+    given = hold.allocation
+    gpus = "".join(given.gpu_types.get(gpu, "") for gpu in given.gpus)
+    words = [f"gpus={len(given.gpus)}{gpus}", f"cpus={len(given.cpus)}"]
+    words += [f"shares={sum(given.shares.values())}"] * bool(given.shares)
+    words += [f"mem={given.memory}"] * hold.node.tracks_memory
+    if about is About.SOCKETS:
+        words.append(f"on={'/'.join(map(str, given.gpus))}@{'/'.join(map(str, given.cpus))}")
+    tasks = ("/".join(view.listed(view.device_variable)) or "-" for view in hold.views)
+    return " ".join([*words, *(f"[{each}]" for each in sorted(tasks))])

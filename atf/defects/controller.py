@@ -6,7 +6,9 @@ from dataclasses import replace
 
 from atf.defects.case import Case
 from atf.defects.record import Defect, Example, Trait, site
+from atf.rules.history import WAITS
 from atf.rules.violation import Rule
+from atf.slurm.answers import BUSY, INVALID_GRES
 
 _REQUESTED = 'scontrol show job | grep -E -m1 "^ *(Req)?TRES=" | grep -o'
 
@@ -85,11 +87,12 @@ DEFECTS = (
     Defect(
         id="update-to-no-gpu-ignored",
         description="A waiting job whose GPUs were changed to 0 goes on waiting for one.",
-        proof="scontrol(1): a count of zero removes a GRES from a job.",
-        first="21.08",
+        proof="The changelog of 23.02.0 brings the clearing of a job's GRES as a feature.",
+        first="23.02",
         last="26.05.3",
         traits=(Trait.GPUS,),
         workaround="The job can be submitted again.",
+        words=(WAITS,),
         example=Example(
             site("gpu:1"),
             """
@@ -101,6 +104,7 @@ DEFECTS = (
             """,
             right="RUNNING",
             wrong="PENDING",
+            needs="an update to no GRES",
         ),
     ),
     Defect(
@@ -112,6 +116,7 @@ DEFECTS = (
         fixed_in="23.02.0",
         traits=(Trait.GPUS,),
         workaround="The job can be submitted again.",
+        words=(INVALID_GRES,),
         example="test_waiting_job_starts_with_what_it_was_changed_to",
     ),
     Defect(
@@ -184,6 +189,7 @@ DEFECTS = (
         fixed_in="25.05.3",
         traits=(Trait.GPUS,),
         workaround="Reserving whole nodes avoids it.",
+        words=(BUSY,),
         example="test_reserved_gpu_goes_to_the_reservation_alone",
     ),
     Defect(

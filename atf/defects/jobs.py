@@ -6,6 +6,7 @@ from atf.cluster.shape import NodeShape, Shape
 from atf.defects.case import Case
 from atf.defects.record import TWO_TYPES, Defect, Example, Trait, site
 from atf.rules.violation import About, Rule
+from atf.slurm.answers import NO_SUCH_NODE
 from atf.slurm.gres import total
 
 
@@ -66,6 +67,7 @@ DEFECTS = (
         symptom=lambda case: (
             case.breaks(Rule.REFUSED) and _named_types(case) > 1 and case.asks("cpus-per-gpu")
         ),
+        words=(NO_SUCH_NODE,),
         example=Example(
             site("gpu:a100:1,gpu:h100:1"),
             "srun -I --gres=gpu:a100:1,gpu:h100:1 --cpus-per-gpu=2 echo runs || echo refused",

@@ -6,9 +6,11 @@ import enum
 import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 from atf.cluster.shape import NodeShape, Shape
 from atf.defects.case import Case
+from atf.errors import Wrong
 from atf.slurm.releases import NEWEST, OLDEST, RELEASES, named, series
 from atf.slurm.version import Version
 
@@ -39,6 +41,7 @@ class Trait(enum.Enum):
     OTHER_GRES = "a GRES other than GPUs and their shares"
     PREEMPTION = "preemption"
     ACCOUNTING = "accounting"
+    MULTIPLE_SHARING = "MULTIPLE_SHARING_GRES_PJ"
     LINEAR = "select/linear"
 
 
@@ -84,28 +87,44 @@ class Defect:
     harm: Harm | None = None
     workaround: str
     symptom: Callable[[Case], bool] | None = None
-    """Knows the violations that it causes, if it breaks a rule. It must be as narrow as what was
-    seen: whatever it takes in by mistake is never reported."""
+    """Knows the violations that it causes. It excuses them only in a test that names the defect;
+    a generated request is excused by `seen.csv` alone."""
+    words: tuple[str, ...] = ()
+    """What Slurm says, in a test that puts a refusal or a wait down to it."""
+    by_default: Callable[[Case], bool] | None = None
+    """Where a site's default makes any test's job the request that it was seen on: knows that
+    request, and the very amount that is wrongly granted."""
     example: Example | str
     """Or the name of the test that shows it, if that takes an administrator and it is fixed."""
 
-    @property
+    @cached_property
     def seen_on(self) -> list[Version]:
         first, last = named(self.first), named(self.last) if self.last else NEWEST
         between = (each.latest for each in RELEASES if first <= each.latest < last)
         return [*(each for each in between if series(each) not in self.spared), last]
 
-    @property
+    @cached_property
     def gone_by(self) -> Version | None:
         """The release with the fix, or else the first that was seen without the defect."""
         later = (each.latest for each in RELEASES if each.latest > self.seen_on[-1])
         return Version.parse(self.fixed_in) if self.fixed_in else next(later, None)
 
     def affects(self, version: Version) -> bool:
-        """Whether its symptom, once seen on this release, may be put down to it."""
+        """Whether this release may have it."""
         is_too_old = self.seen_on[0] != OLDEST and version[:2] < self.seen_on[0][:2]
         is_gone = self.gone_by and version >= self.gone_by
         return not (is_too_old or is_gone or series(version) in self.spared)
+
+    def was_seen_on(self, version: Version) -> bool:
+        """Whether it affects this release, in a series where it was seen or that has its fix."""
+        known = [*self.seen_on, *([Version.parse(self.fixed_in)] if self.fixed_in else [])]
+        return self.affects(version) and version[:2] in (each[:2] for each in known)
+
+    def shows_in(self, case: Case) -> bool:
+        try:
+            return bool(case.violation.holds and self.symptom and self.symptom(case))
+        except Wrong:  # variables that make no sense are the symptom of none
+            return False
 
     def is_expected_on(self, version: Version) -> bool:
         """Whether to warn of it unseen: not in a series whose latest release was without it."""

@@ -17,7 +17,8 @@ DEFECTS = (
         traits=(Trait.TYPED, Trait.SHARED),
         workaround="Naming the type in slurm.conf too, for shares as well, avoids it.",
         symptom=lambda case: (
-            case.breaks(Rule.NOT_KEPT, About.NODES) and "but not configured" in case.violation.text
+            case.breaks(Rule.NOT_KEPT, About.NODES)
+            and "but not configured" in case.violation.answer
         ),
         example="test_node_stays_in_service_through_a_takeover",
     ),

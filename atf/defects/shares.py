@@ -8,7 +8,9 @@ from atf.cluster.node import Node, spread
 from atf.cluster.shape import Shape
 from atf.defects.case import Case
 from atf.defects.record import Defect, Example, Harm, Trait, site
+from atf.rules.history import WAITS
 from atf.rules.violation import About, Rule
+from atf.slurm.answers import INVALID_GRES
 from atf.slurm.gres import percentage
 
 _OWN_COUNT = "gres.conf(5): a line with File= and Count= gives the shares of that one GPU."
@@ -51,6 +53,15 @@ def _percentage_follows(case: Case) -> bool:
         return False
     capacity = case.node.shares[min(held)]
     return view.percentage == (percentage(sum(held.values()), capacity) if capacity else 0)
+
+
+def _adds_up_percentages(case: Case) -> bool:
+    """All of a job's shares, as a part of those of one of its GPUs."""
+    held, view = case.given.shares, case.violation.view
+    if not (view and len(held) > 1 and case.breaks(Rule.PERCENTAGE_OVER_100)):
+        return False
+    asked = case.request.shares.count if case.request.shares else sum(held.values())
+    return view.percentage in [percentage(asked, case.node.shares[gpu] or 1) for gpu in held]
 
 
 def _is_beyond_the_average(case: Case) -> bool:
@@ -102,11 +113,31 @@ DEFECTS = (
         traits=(Trait.UNTYPED, Trait.UNEVEN_SHARES),
         workaround="Giving the GPUs a Type avoids it.",
         symptom=_is_beyond_the_average,
+        words=(WAITS,),
         example=Example(
             _with_counts(100, 300),
             "srun -I --gres=mps:300 echo runs || echo waits",
             right="runs",
             wrong="waits",
+        ),
+    ),
+    Defect(
+        id="split-share-over-100-percent",
+        description="With MULTIPLE_SHARING_GRES_PJ, an MPS job on several GPUs gets a percentage "
+        "over 100.",
+        proof="gres.html: the percentage is the job's part of the shares of its GPU, and no job "
+        "has more than all of them.",
+        first="23.11",
+        traits=(Trait.MPS, Trait.MULTIPLE_SHARING),
+        workaround="Jobs can ask for no more than one GPU has.",
+        symptom=_adds_up_percentages,
+        by_default=_adds_up_percentages,
+        example=Example(
+            site("gpu:2,mps:200", SelectTypeParameters="CR_Core,MULTIPLE_SHARING_GRES_PJ"),
+            "srun --gres=mps:200 printenv CUDA_MPS_ACTIVE_THREAD_PERCENTAGE",
+            right="100",
+            wrong="200",
+            needs="MULTIPLE_SHARING_GRES_PJ",
         ),
     ),
     Defect(
@@ -117,6 +148,7 @@ DEFECTS = (
         first="21.08",
         traits=(Trait.TYPED, Trait.SHARED),
         workaround="Steps can ask for their shares without the type.",
+        words=(INVALID_GRES,),
         example=Example(
             site("gpu:a100:1,mps:100"),
             "salloc -Q --gres=mps:a100:50 srun echo runs || echo refused",

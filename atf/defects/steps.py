@@ -5,7 +5,9 @@ from __future__ import annotations
 from atf.defects.case import Case
 from atf.defects.record import Defect, Example, Trait, bound, site
 from atf.rules.held import seen
+from atf.rules.history import WAITS
 from atf.rules.violation import About, Rule
+from atf.slurm.answers import INVALID_GRES
 from atf.slurm.gres import total
 
 _INHERITS = "srun(1), --gres: a step gets all the GRES that its job asked for."
@@ -43,11 +45,12 @@ def _is_refused_for_too_few(case: Case) -> bool:
 
 
 def _is_told_its_jobs_count(case: Case) -> bool:
-    """Only confinement shows it by a rule: a task is told of more GPUs than it may open."""
+    """Its tasks take the job's count of GPUs each, round and round. Confined, all are told that."""
     own, jobs = (total(hold.request.per_task, "gpu") for hold in (case.hold, case.job))
     told = {len(view.listed(view.device_variable)) for view in case.hold.views}
-    is_confined = case.node.confines_devices
-    return case.breaks(Rule.VARIABLES) and is_confined and 0 < own < jobs and told == {jobs}
+    if case.node.confines_devices:
+        return case.breaks(Rule.VARIABLES) and 0 < own < jobs and told == {jobs}
+    return case.breaks(Rule.BINDING, About.GPUS) and 0 < own < jobs == max(told)
 
 
 DEFECTS = (
@@ -60,6 +63,7 @@ DEFECTS = (
         fixed_in="23.02.5",
         traits=(Trait.GPUS,),
         workaround="Jobs can ask with --gres instead.",
+        words=(INVALID_GRES,),
         example=Example(
             site("gpu:2"),
             "salloc -Q --gpus-per-node=1 srun --gres=none echo runs || echo refused",
@@ -146,6 +150,7 @@ DEFECTS = (
             == len(case.violation.holds) * len(case.given.gpus)
             and any(gpu.cores for gpu in case.node.gpus)
         ),
+        words=("Insufficient GRES available in allocation",),
         example=Example(
             bound(2, nodes=2),
             "salloc -Q -N2 --gres=gpu:2 srun --overlap -N2 -n2 --gpus=4 echo runs || echo refused",
@@ -182,6 +187,7 @@ DEFECTS = (
         traits=(Trait.SEVERAL_GPUS,),
         workaround=_BY_GRES,
         symptom=_is_refused_for_too_few,
+        words=("Unspecified error",),
         example=Example(
             site("gpu:3", nodes=2),
             "salloc -Q -N2 --gres=gpu:3 srun --overlap -N2 -n2 --gpus=2 echo runs || echo refused",
@@ -259,6 +265,7 @@ DEFECTS = (
         fixed_in="22.05.0",
         traits=(Trait.GPUS,),
         workaround=_BY_GRES,
+        words=(WAITS,),
         example="test_step_of_more_gpus_in_total_than_its_job_is_refused",
     ),
 )

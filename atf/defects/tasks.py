@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from atf.cluster.fit import rounded_up
 from atf.cluster.limits import amount
 from atf.defects.case import Case
 from atf.defects.record import Defect, Example, Trait, site
@@ -31,6 +32,20 @@ def _is_laid_out_unevenly(case: Case) -> bool:
 def _fills_its_cpus_with_tasks(case: Case) -> bool:
     is_exposed = case.asks("ntasks-per-gpu", "cpus-per-task") and not case.asks("ntasks")
     return is_exposed and case.has_too_many(About.TASKS)
+
+
+def _counts_on_default(case: Case) -> bool:
+    names_cpus = case.request.has("cpus-per-task", "cpus-per-gpu")
+    return case.asks("ntasks-per-gpu") and not names_cpus and amount(case.node, "DefCpuPerGPU") > 0
+
+
+def _has_a_cpu_for_each_task(case: Case) -> bool:
+    if not (case.lacks(About.CPUS, About.MEMORY) and _counts_on_default(case)):
+        return False
+    tasks = case.request.number("ntasks-per-gpu") * len(case.given.gpus)
+    by_cpu = case.request.number("mem-per-cpu") * len(case.given.cpus)
+    follows = case.lacks(About.CPUS) or case.given.memory == by_cpu
+    return follows and len(case.given.cpus) == rounded_up(tasks, case.node.threads)
 
 
 def _has_a_node_without_a_task(case: Case) -> bool:
@@ -132,12 +147,8 @@ DEFECTS = (
         first="22.05",
         traits=(Trait.DEF_CPU_PER_GPU,),
         workaround="Jobs can give --cpus-per-gpu.",
-        symptom=lambda case: (
-            case.lacks(About.CPUS, About.MEMORY)
-            and case.asks("ntasks-per-gpu")
-            and not case.request.has("cpus-per-task", "cpus-per-gpu")
-            and amount(case.node, "DefCpuPerGPU") > 0
-        ),
+        symptom=lambda case: case.lacks(About.CPUS, About.MEMORY) and _counts_on_default(case),
+        by_default=_has_a_cpu_for_each_task,
         example=Example(
             site("gpu:2", DefCpuPerGPU="2"),
             "salloc -Q -N1 --gpus=2 --ntasks-per-gpu=1 printenv SLURM_JOB_CPUS_PER_NODE",

@@ -61,7 +61,7 @@ def _about(finding: Finding) -> Iterator[str]:
     yield f"Slurm {finding.version}, on nodes {finding.layout}"
     yield from map(str, finding.violations)
     if defect := finding.symptom.defect:
-        yield from textwrap.wrap(f"Known as {defect.id}: {defect.description} {defect.way_out}", 98)
+        yield from textwrap.wrap(f"Like {defect.id}: {defect.description} {defect.way_out}", 98)
     if not finding.is_confirmed:
         yield "Unconfirmed: it was seen once, and did not repeat on a fresh cluster."
 

@@ -13,7 +13,7 @@ from atf.cluster.request import Request
 from atf.cluster.shape import NodeShape, Shape
 from atf.explore.operations import Operation, Verb, job_name
 from atf.explore.shipped import SHIPPED
-from atf.rules import demand
+from atf.rules import fits
 from atf.slurm.releases import OLDEST, supports
 from atf.slurm.version import Version
 
@@ -172,4 +172,4 @@ def _has(version: Version, text: str) -> bool:
 
 def _is_legal(text: str) -> bool:
     asked = operation(text)
-    return demand.is_legal(asked.step if asked.step and asked.step.options else asked.request)
+    return fits.is_legal(asked.step if asked.step and asked.step.options else asked.request)

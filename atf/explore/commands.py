@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import re
+import shlex
 from collections.abc import Sequence
 
 from atf.errors import CouldNotCheck
 from atf.explore.operations import Operation, Verb
 from atf.jobs.gate import GPU_VARIABLES
-from atf.slurm.answers import is_unreachable
+from atf.slurm import answers
 from atf.slurm.records import JobRecord
 
 _GRANT = re.compile(r"^\s+Nodes=(\S+) (CPU_IDs=.* GRES=\S*)", re.MULTILINE)
 _JOB_ID = re.compile(r"(?:^(?=\d+$)|Granted job allocation |step for job )(\d+)", re.MULTILINE)
-_TURNED_DOWN = re.compile(
-    r"(?:allocate resources|allocate failed|submission failed|create step for job \d+|fatal"
-    r"|error(?=: (?:Invalid|Failed to validate))): (.+)"
-)
 _REPORTED = ("SLURMD_NODENAME", "SLURM_STEP_ID", "SLURM_CPUS_ON_NODE", *GPU_VARIABLES)
 _LINE = " \\\n    ".join(f"${{{name}+{name}=${name}}}" for name in _REPORTED)
 
@@ -74,9 +71,9 @@ def launch(operation: Operation, job_id: str = "") -> list[str]:
     return ["srun", f"--jobid={job_id}", *asked, f"./{TASK_FILE}", operation.name]
 
 
-def as_typed(run: Operation) -> list[str]:
+def as_typed(run: Operation) -> str:
     """A run's command line, less its program and what only the explorer needs."""
-    return [word for word in launch(run) if word not in ("--immediate", f"./{RUN_FILE}")]
+    return shlex.join(word for word in launch(run) if word not in ("--immediate", f"./{RUN_FILE}"))
 
 
 def requeue(job_id: str) -> list[str]:
@@ -119,10 +116,9 @@ def job_id(answer: str) -> str | None:
 
 def refusal(complaint: str) -> str:
     """Why Slurm turned a request down. Any other failure says nothing about scheduling."""
-    reason = _TURNED_DOWN.search(complaint)
-    if not reason or is_unreachable(complaint):
+    if not (answer := answers.read(complaint)).is_about_room:
         raise CouldNotCheck(f"a launch failed: {complaint.strip() or 'it gave no reason'}")
-    return reason[1].strip()
+    return answer.reason
 
 
 def given(record: JobRecord) -> str:

@@ -14,10 +14,9 @@ from atf.explore.events import Event
 from atf.explore.launcher import Launcher
 from atf.explore.operations import Operation
 from atf.explore.stage import Running
-from atf.rules import fits, queue
+from atf.rules import queue
 from atf.rules.history import Hold
-from atf.rules.holds import judge
-from atf.sandbox.files import user_name
+from atf.slurm.commands import user_name
 from atf.slurm.gres import Allocation
 
 
@@ -32,16 +31,16 @@ class Contests(Launcher):
         is_due = not others or "SUSPEND" not in self._preempt_mode  # which frees no GPU
         if job := self._hand_in(operation, event):
             self._let_start([job], commands.START_WAIT if is_due else commands.PLAN_WAIT)
-            self._take_or_withdraw(job, self._console.job(job.id), event)
+            record = self._console.job(job.id)
         if victims := [each for each in others if not self._is_in(each, "RUNNING", "SUSPENDED")]:
             event.jobs = [each.name for each in victims]
             self._cancel(victims)
+        if job:  # only now, since the victims held nothing beside it
+            self._take_or_withdraw(job, record, event)
         spared = [each for each in others if each not in victims]
-        event.violations += judge(self.holds)
         self._check_kept(spared, event)
-        if event.refusal and is_due:
-            urgent = operation.asking({**operation.request.options, "partition": commands.URGENT})
-            self._check_fit(urgent, event)
+        urgent = operation.asking({**operation.request.options, "partition": commands.URGENT})
+        self._note_refusal(urgent, event, was_alone=is_due)
         if job and not event.refusal:
             self._cancel([job])
         self._wait("jobs to resume", lambda: all(self._is_in(each, "RUNNING") for each in spared))
@@ -55,8 +54,7 @@ class Contests(Launcher):
             raise CouldNotCheck(f"one of two like jobs was refused: {event.refusal}")
         if pair:
             self._watch_queue(pair[0], pair[1], others, event)
-        if event.refusal and not self.jobs:
-            self._check_fit(asked[0], event)
+        self._note_refusal(asked[0], event, was_alone=not self.jobs)
 
     def _watch_queue(
         self, first: Running, second: Running, others: list[Running], event: Event
@@ -67,16 +65,15 @@ class Contests(Launcher):
         later, record = look(second.id), look(first.id)
         out_of_order = list(queue.in_order(waiter, record, later))
         running, holds = [look(job.id) for job in others], [h for j in others for h in j.holds]
-        event.violations += queue.planned(waiter, record, running, holds)
+        event.history.violations += queue.planned(waiter, record, running, holds)
         if record.state == "PENDING":
             if others:
                 event.jobs = [job.name for job in others]
                 self._cancel(others)
             self._let_start([first, second], commands.START_WAIT)
             later, record = look(second.id), look(first.id)
-        event.violations += out_of_order or queue.in_order(waiter, record, later)
+        event.history.violations += out_of_order or queue.in_order(waiter, record, later)
         self._take_or_withdraw(first, record, event)
-        event.violations += judge(self.holds)
         self._check_returned(self._cancel([second] if event.refusal else [second, first]), event)
 
     def _reserve(self, operation: Operation, event: Event) -> None:
@@ -91,16 +88,11 @@ class Contests(Launcher):
             event.refusal = ""
             if job := self._hand_in(each, event):
                 self._await_start(job, event)
-                event.violations += [*judge(self.holds), *queue.reserved(job.holds, event.reserved)]
+                event.history.violations += queue.reserved(job.holds, event.reserved)
                 self._cancel([job])
-        if event.refusal and is_idle:
-            nodes = {name: node for name, node in self._unlimited.items() if name in event.reserved}
-            event.violations += fits.job_fits(each.name, each.request, nodes, event.refusal)
+        self._note_refusal(each, event, was_alone=is_idle)
         self._console.do(f"delete ReservationName={commands.RESERVATION}")
         self._check_returned(self._console.nodes(), event)
-
-    def _check_fit(self, job: Operation, event: Event) -> None:
-        event.violations += fits.job_fits(job.name, job.request, self._unlimited, event.refusal)
 
     def _is_in(self, job: Running, *states: str) -> bool:
         return self._console.job(job.id).state in states

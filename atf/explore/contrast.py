@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import shlex
 from collections.abc import Iterator, Sequence
 
-from atf.cluster.shape import Shape
-from atf.explore import combinations, commands
 from atf.explore.driver import Driver, driving, driving_on
 from atf.explore.events import Event
 from atf.explore.layout import Layout
@@ -15,21 +12,8 @@ from atf.explore.operations import Operation, Verb
 from atf.explore.tasks import variables
 from atf.rules.history import Hold
 from atf.rules.violation import About, Rule, Violation
-from atf.sandbox.programs import Prefix
 from atf.sandbox.provider import Sandbox
 from atf.slurm.gres import Allocation
-
-
-def answers(shape: Shape, prefix: Prefix | None = None) -> dict[str, str]:
-    """What one release makes of a fixed set of requests, by their command lines, in words."""
-    found = {}
-    with driving(shape, prefix) as driver:
-        placement = driver.sandbox.placement()
-        for operation in combinations.for_nodes(list(driver.nodes.values()), seed=0):
-            placed = operation.asking({**operation.request.options, **placement})
-            if event := driver.perform(placed):
-                found[shlex.join(commands.as_typed(operation))] = _words(_outcome(event))
-    return found
 
 
 class Pair(Driver):

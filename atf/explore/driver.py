@@ -15,14 +15,13 @@ from atf.explore.console import Console
 from atf.explore.contests import Contests
 from atf.explore.events import Event
 from atf.explore.operations import BEGINNINGS, CONTESTS, RESTARTS, Operation, Verb
+from atf.judge import judge
 from atf.rules import counts
-from atf.rules.holds import judge
+from atf.rules.history import History
 from atf.sandbox.programs import Prefix
 from atf.sandbox.provider import Sandbox
 
 _Driver = TypeVar("_Driver", bound="Driver")
-
-_ENDINGS = (Verb.CANCEL, Verb.CANCEL_ALL, Verb.END_STEP, Verb.RUN, Verb.RACE, *CONTESTS)
 
 
 @contextlib.contextmanager
@@ -50,17 +49,18 @@ class Driver(Contests):
         """None if the operation has nothing to act upon, as happens while shrinking."""
         if not self._is_possible(operation):
             return None
-        event = Event(operation, time.monotonic() - self._begun)
+        history, before = History(self.sandbox.inventory.version), self.holds
+        event = Event(operation, time.monotonic() - self._begun, history=history)
         try:
             self._dispatch(operation, event)
             self.sandbox.keeper.check()
         except CouldNotCheck:
             if not (crash := self._crash()):
                 raise
-            event.violations.append(crash)
-        # All that is held overlaps now, and what has ended was judged while it was held.
-        if operation.verb not in _ENDINGS:
-            event.violations[:0] = judge(self.holds)
+            history.violations.append(crash)
+        if history.holds:  # what began earlier has been judged, but for its meeting with these
+            history.holds[:0] = [hold for hold in before if hold.overlaps(history.holds[0].start)]
+        event.violations = judge(history, listed={}).violations
         event.ended = tuple(self._ended)
         if not self.jobs:
             self._ended.clear()
@@ -141,8 +141,8 @@ class Driver(Contests):
         after = self._console.nodes()
         self._check_kept(list(self.jobs.values()), event)
         self._check_returned(after, event)
-        event.violations += counts.remembered(before, after, self.holds)
-        event.violations += counts.in_service(after, self.nodes)
+        event.history.violations += counts.remembered(before, after, self.holds)
+        event.history.violations += counts.in_service(after, self.nodes)
 
     def _mend(self, node: str, event: Event) -> None:
         """The node registers without its devices, then with them, and is resumed."""
@@ -155,4 +155,4 @@ class Driver(Contests):
         self._wait("the nodes to register", self._console.have_registered, 0.3, 0.5)
         after = self._console.nodes()
         self._check_returned(after, event)
-        event.violations += counts.in_service(after, self.nodes)
+        event.history.violations += counts.in_service(after, self.nodes)

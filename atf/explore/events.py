@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 
 from atf.explore.commands import RACERS
 from atf.explore.operations import Operation, Verb
-from atf.explore.single import Run
-from atf.rules.history import Hold
+from atf.rules.history import History, Hold
 from atf.rules.violation import Violation
 from atf.slurm.gres import Allocation
 
@@ -33,8 +32,9 @@ class Event:
     """What a new job was given on each of its nodes."""
     reserved: list[str] = field(default_factory=list)
     """The nodes that it set aside."""
-    run: Run | None = None
-    violations: list[Violation] = field(default_factory=list)
+    history: History = field(default_factory=History)
+    """What the operation began, beside all that was held meanwhile."""
+    violations: Sequence[Violation] = ()
     ended: Sequence[Hold] = ()
     """What jobs have held and given back since the cluster was last idle."""
 

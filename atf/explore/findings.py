@@ -46,7 +46,7 @@ class Finding:
 
     @property
     def label(self) -> str:
-        kind = "known defect" if self.symptom.defect else "new"
+        kind = "like a known defect" if self.symptom.defect else "new"
         return kind if self.is_confirmed else f"unconfirmed, {kind}"
 
 

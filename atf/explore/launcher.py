@@ -13,9 +13,8 @@ from atf.explore.operations import Operation, Verb
 from atf.explore.single import Run
 from atf.explore.stage import Running, Stage
 from atf.explore.tasks import variables, views_by_node
-from atf.rules import counts, fits, grants
-from atf.rules.history import Hold
-from atf.rules.holds import judge
+from atf.rules import counts, grants
+from atf.rules.history import WAITS, Hold, Refusal
 from atf.slurm.commands import stop
 from atf.slurm.records import JobRecord
 from atf.slurm.releases import silent_wait
@@ -32,11 +31,10 @@ class Launcher(Stage):
             nodes = self._await_end([Running(operation.name, job_id, operation.request)], 0.005)
             event.given = {operation.name: commands.given(record)} if record else {}
             record = record or self._console.job(job_id)
-            event.violations += counts.returned(nodes, self.nodes, self.holds)
+            event.history.violations += counts.returned(nodes, self.nodes, self.holds)
             event.allocations = list(record.allocations.values())
-        event.run = Run(operation, record, event.told, event.refusal)
-        idle = {} if self.jobs else self._unlimited
-        event.violations += event.run.violations(self.nodes, idle, self.holds)
+        run = Run(operation, record, event.told, event.refusal)
+        run.enter(event.history, self.nodes, () if self.jobs else self._open)
 
     def _race(self, operation: Operation, event: Event) -> None:
         argv, run = commands.launch(operation), self.sandbox.slurm.run
@@ -46,11 +44,10 @@ class Launcher(Stage):
         for number, text in enumerate(said, 1):
             if job_id := commands.job_id(text):
                 winners.append(Running(f"{operation.name}{number}", job_id, operation.request))
-                self._await_start(winners[-1], Event(operation, event.time))
+                self._await_start(winners[-1], Event(operation, 0, history=event.history))
             else:
                 commands.refusal(text)  # which raises if it is none
         event.jobs = [job.name for job in winners]
-        event.violations += judge(self.holds)
         if winners:
             self._check_returned(self._cancel(winners), event)
 
@@ -63,10 +60,7 @@ class Launcher(Stage):
                 self._cancel([job])
             else:
                 self._await_start(job, event)
-        if event.refusal and not self.jobs:
-            event.violations += fits.job_fits(
-                operation.name, operation.request, self._unlimited, event.refusal
-            )
+        self._note_refusal(operation, event, was_alone=not self.jobs)
 
     def _hand_in(self, operation: Operation, event: Event) -> Running | None:
         """The job, unless Slurm turns it down."""
@@ -94,7 +88,7 @@ class Launcher(Stage):
 
     def _take_or_withdraw(self, job: Running, record: JobRecord, event: Event) -> None:
         if record.state == "PENDING":
-            event.refusal = f"it waits, with Reason={record.reason}"
+            event.refusal = f"{WAITS}, with Reason={record.reason}"
             self._cancel([job])
             return
         self.jobs[job.name] = job
@@ -105,9 +99,10 @@ class Launcher(Stage):
         event.allocations = list(record.allocations.values())
         views = views_by_node(event.told, self.nodes, in_step=False)
         job.holds = [
-            Hold(job.name, self.nodes[name], job.request, views.get(name, []), allocation)
-            for name, allocation in record.allocations.items()
+            Hold(job.name, self.nodes[name], job.request, views.get(name, []), given, record=record)
+            for name, given in record.allocations.items()
         ]
+        event.history.holds += job.holds
         if record.state != "RUNNING" or not job.holds:
             raise CouldNotCheck(f"cannot tell what job {job.name} was given:\n{record.text}")
 
@@ -120,8 +115,7 @@ class Launcher(Stage):
         for command in start_again:
             self._console.do(command)
         self._await_start(job, event)
-        if event.refusal and not self.jobs:
-            event.violations += fits.job_fits(job.name, job.request, self._unlimited, event.refusal)
+        self._note_refusal(job, event, was_alone=not self.jobs)
 
     def _start_step(self, job: Running, operation: Operation, event: Event) -> None:
         name, log = operation.name, self._tasks.prepare(operation.name)
@@ -138,14 +132,15 @@ class Launcher(Stage):
             if srun.poll() is not None:
                 event.refusal = commands.refusal(log.read_text(errors="replace"))
             elif look.is_due() and self._console.is_waiting(job.id, srun.pid):
-                event.refusal = "it waits"
+                event.refusal = WAITS
             return bool(event.refusal)
 
         self._wait(f"step {name} to start", is_decided)
         if event.refusal:
             stop(srun)
             del self.steps[name]
-            event.violations += fits.step_fits(name, step.request, job.holds, rivals, event.refusal)
+            refusal = Refusal(name, step.request, event.refusal, not rivals, job=job.holds)
+            event.history.refusals.append(refusal)
             return
         event.told = self._tasks.told(name)
         step.id = f"{job.id}.{variables(event.told[0])['SLURM_STEP_ID']}"
@@ -155,7 +150,8 @@ class Launcher(Stage):
             for hold in job.holds
             if hold.node.name in views
         ]
-        event.violations += grants.within_nodes(job.holds, sorted(views))
+        event.history.holds += step.holds
+        event.history.violations += grants.within_nodes(job.holds, sorted(views))
 
     def _end_step(self, step: Running) -> None:
         def has_ended() -> bool:

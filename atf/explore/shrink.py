@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from atf.explore.layout import Generated, Layout
 from atf.explore.operations import BEGINNINGS, CONTESTS, RESTARTS, Operation, Verb, renamed
-from atf.rules import demand
+from atf.rules import fits
 
 _SLOW = (*RESTARTS, Verb.SUSPEND, Verb.RESUME, Verb.REQUEUE, Verb.MEND, *CONTESTS)
 _DISPENSABLE = ("exclusive", "nodelist", "overlap", "mem", "cpus-per-task")
@@ -99,7 +99,7 @@ def _with_fewer_options(scenario: Scenario) -> Iterator[Scenario]:
         candidates.append(dataclasses.replace(last, step=last.step and last.step.without(name)))
     for candidate in (*candidates, dataclasses.replace(last, step=None)):
         request = candidate.request
-        if candidate != last and request.names_gres and demand.is_legal(request):
+        if candidate != last and request.names_gres and fits.is_legal(request):
             yield Scenario(scenario.layout, [*earlier, candidate])
 
 

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from atf.cluster.node import Node
-from atf.errors import Wrong
+from atf.cluster.request import Request
 from atf.explore.operations import Operation
 from atf.explore.tasks import views_by_node
-from atf.rules import binding, fits, grants, records, resources
-from atf.rules.history import Hold
-from atf.rules.holds import judge
-from atf.rules.violation import Violation
+from atf.rules import grants
+from atf.rules.history import History, Hold, Refusal
 from atf.slurm.records import JobRecord
 
 
@@ -27,43 +25,26 @@ class Run:
     refusal: str
     """Of the job, or else of its step."""
 
-    def violations(
-        self, nodes: Mapping[str, Node], idle: Mapping[str, Node], others: Sequence[Hold] = ()
-    ) -> list[Violation]:
-        """`idle` are the nodes on which what fits is due, and `others` what is held beside it."""
-        name, request = self.operation.name, self.operation.request
+    def enter(self, history: History, nodes: Mapping[str, Node], idle: Sequence[Node]) -> None:
+        """`idle` are the nodes on which what fits is due."""
+        name, request, own = self.operation.name, self.operation.request, self.operation.step
         if self.record is None:
-            return list(fits.job_fits(name, request, idle, self.refusal))
+            history.refusals.append(Refusal(name, request, self.refusal, bool(idle), idle))
+            return
         views = views_by_node(self.told, nodes, in_step=True)
-        own = views if self.operation.step is None else {}
         job = [
-            Hold(name, nodes[node], request, own.get(node, []), allocation)
-            for node, allocation in self.record.allocations.items()
+            Hold(name, nodes[at], request, () if own else views.get(at, ()), it, record=self.record)
+            for at, it in self.record.allocations.items()
         ]
-        if self.refusal and self.operation.step is None:  # the record came too late to show GPUs
-            return list(self._of_tasks(job, ()))
-        step = [
-            Hold(f"{name}.0", each.node, asked, views[each.node.name], each.allocation, each)
-            for each in job
-            if (asked := self.operation.step) and each.node.name in views
-        ]
-        found = [
-            *judge([*others, *job, *step]),
-            *resources.of_job(job),
-            *records.as_requested(job[0], self.record),
-            *grants.within_nodes(job, sorted(views)),
-        ]
-        try:
-            return [*found, *self._of_tasks(job, step)]
-        except Wrong:  # variables that make no sense, which `judge` has reported
-            return found
-
-    def _of_tasks(self, job: Sequence[Hold], step: Sequence[Hold]) -> Iterator[Violation]:
-        request, own = self.operation.request, self.operation.step
         if self.refusal:
-            plain = own or request.parse("")
-            yield from fits.step_fits(f"{job[0].holder}.0", plain, job, (), self.refusal)
-        elif ran := step or [hold for hold in job if hold.views]:
-            asked = own if own and own.options else request
-            yield from resources.of_tasks(ran, asked)
-            yield from binding.of_tasks(ran, asked)
+            step = Refusal(f"{name}.0", own or Request({}), self.refusal, True, job=job)
+            history.refusals.append(step)
+            if own is None:  # the record came too late to show the job's GPUs
+                return
+        history.holds += job
+        history.holds += [
+            Hold(f"{name}.0", each.node, own, views[each.node.name], each.allocation, each)
+            for each in job
+            if own and each.node.name in views
+        ]
+        history.violations += grants.within_nodes(job, sorted(views))

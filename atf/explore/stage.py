@@ -13,9 +13,10 @@ from atf.errors import BadInput, CouldNotCheck
 from atf.explore import commands
 from atf.explore.console import Console
 from atf.explore.events import Event
+from atf.explore.operations import Operation
 from atf.explore.tasks import Tasks
-from atf.rules import counts, fits, history
-from atf.rules.history import Hold
+from atf.rules import counts, history
+from atf.rules.history import Hold, Refusal
 from atf.rules.violation import Rule, Violation
 from atf.sandbox.provider import Sandbox
 from atf.slurm.commands import stop
@@ -48,7 +49,8 @@ class Stage:
         self.nodes = sandbox.inventory.nodes
         self.jobs: dict[str, Running] = {}
         self.steps: dict[str, Running] = {}
-        self._unlimited = fits.unlimited_nodes(sandbox.inventory)
+        home = sandbox.route_to([]).partition
+        self._open = [n for n in self.nodes.values() if sandbox.route_to([n]).partition == home]
         self._console = console
         self._tasks = Tasks(sandbox.workspace.path, sandbox.slurm)
         self._ended: list[Hold] = []
@@ -90,12 +92,20 @@ class Stage:
         for step in [step for step in self.steps.values() if step.job in jobs]:
             assert step.srun
             stop(step.srun)
+            history.end(step.holds)
             del self.steps[step.name]
         return nodes
 
     def _check_returned(self, records: list[NodeRecord], event: Event) -> None:
         event.used = " ".join(f"{node.name} {node.fields.get('GresUsed')}" for node in records)
-        event.violations += counts.returned(records, self.nodes, self.holds)
+        event.history.violations += counts.returned(records, self.nodes, self.holds)
+
+    def _note_refusal(self, job: Operation | Running, event: Event, *, was_alone: bool) -> None:
+        """`was_alone`: nothing ran beside it that it could not push aside."""
+        if event.refusal:
+            nodes = [node for node in self._open if node.name in (event.reserved or self.nodes)]
+            refusal = Refusal(job.name, job.request, event.refusal, was_alone, nodes)
+            event.history.refusals.append(refusal)
 
     def _check_kept(self, jobs: list[Running], event: Event) -> None:
         for job in jobs:
@@ -103,7 +113,7 @@ class Stage:
             if record.state not in ("RUNNING", "SUSPENDED"):
                 raise CouldNotCheck(f"job {job.name} is {record.state}, though nothing ended it")
             event.given[job.name] = commands.given(record)
-            event.violations += counts.kept(job.holds, record.allocations)
+            event.history.violations += counts.kept(job.holds, record.allocations)
 
     def _crash(self) -> Violation | None:
         daemons = ("slurmctld", *self.nodes)

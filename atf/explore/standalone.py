@@ -59,7 +59,11 @@ def script(about: str, timeline: Sequence[Event], files: dict[str, str]) -> str:
 def unshown_variables(timeline: Sequence[Event]) -> tuple[str, ...]:
     """Other vendors' variables only repeat CUDA's, unless the finding is about variables."""
     rules = {violation.rule for event in timeline for violation in event.violations}
-    cpus = () if any(event.run for event in timeline) else ("SLURM_CPUS_ON_NODE",)
+    cpus = (
+        ()
+        if any(event.operation.verb is Verb.RUN for event in timeline)
+        else ("SLURM_CPUS_ON_NODE",)
+    )
     return ("SLURM_STEP_ID", *cpus, *(() if Rule.VARIABLES in rules else DEVICE_VARIABLES[1:]))
 
 

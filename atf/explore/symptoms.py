@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from atf.defects import Defect, explaining
+from atf.defects import Defect, resembling
 from atf.defects.case import Case
 from atf.explore.events import Event
+from atf.explore.operations import Verb
 from atf.slurm.version import Version
 
 _WAYS_TO_COUNT = ("ntasks-per-gpu", "gpus-per-task", "gpus-per-socket", "cpus-per-gpu")
@@ -21,8 +22,8 @@ class Symptom:
 
 
 def symptom_of(event: Event, version: Version) -> Symptom:
-    """It is a known defect only if known defects explain every rule that the event broke."""
-    known = [explaining(violation, event.ended, version) for violation in event.violations]
+    """It is like a known defect only if each of its violations is like one."""
+    known = [resembling(violation, event.ended, version) for violation in event.violations]
     if all(known) and known[0]:
         return Symptom(known[0].id, known[0])
     violation = event.violations[known.index(None)]
@@ -32,6 +33,7 @@ def symptom_of(event: Event, version: Version) -> Symptom:
         asked = case.request.shares
         kind = case.given.kind or (asked.name if asked else "gpu")
         words = [kind, "job" if case.is_job else "step", *words]
-        if event.run:  # many things can be wrong with a run, and most come from how it counts GPUs
+        # Many things can be wrong with a run, and most come from how it counts GPUs.
+        if event.operation.verb is Verb.RUN:
             words += [violation.about.value, *filter(case.request.has, _WAYS_TO_COUNT)]
     return Symptom("-".join(words))

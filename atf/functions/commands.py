@@ -15,10 +15,9 @@ from atf.errors import NotAnswered, NotApplicable, Wrong
 from atf.functions import context
 from atf.functions.context import Module
 from atf.functions.waiting import repeat_until
-from atf.sandbox.files import user_name
 from atf.sandbox.provider import Sandbox
 from atf.slurm.answers import AnswerKind
-from atf.slurm.commands import CommandTimeout, Result, Slurm, stop
+from atf.slurm.commands import CommandTimeout, Result, Slurm, stop, user_name
 from atf.slurm.environment import CONNECTION, scrubbed
 
 Outcome = dict[str, Any]
@@ -30,6 +29,7 @@ _PROGRAMS = (
     r"|share|stat|trigger|lurm(ctld|dbd|d))"
 )
 _NAMES_SLURM = re.compile(rf"\b{_PROGRAMS}\b".encode())
+_SUBMITS = re.compile(r"\bs(run|batch|alloc)\b")
 _SLURM_COMPLAINS = re.compile(rf"^({_PROGRAMS}|slurm_\w+)\b", re.MULTILINE)
 
 
@@ -52,7 +52,7 @@ def run_command(
     _require_rights_of(user, module)
     if not quiet:
         print(f"$ {command}")
-        module.commands.append(command)
+        module.trial.history.commands.append(command)
     slurm, argv = _runner(module, command), ["bash", "-c", command]
     if background:
         process = _start(module, argv, {**slurm.environment, **module.environment()}, input)
@@ -66,10 +66,12 @@ def run_command(
             raise
         if _uses_slurm(command):
             slurm.query("scontrol", "show", "partition")  # raises if the controller is the cause
-        result, exit_code, module.doubt = error.result, _TIMED_OUT, str(error)
+        result, exit_code, module.trial.doubt = error.result, _TIMED_OUT, str(error)
     else:
         _require_an_answer(module, result)
     module.link_files()
+    if _SUBMITS.search(command) and not module.trial.doubt:
+        module.look()
     if fatal and result.ok == xfail:
         expected = "fail" if xfail else "succeed"
         raise Wrong(f"`{command}` should {expected}, but exited with {exit_code}: {result.stderr}")
@@ -111,7 +113,7 @@ def has_timed_out(outcome: Outcome) -> bool:
 def _runner(module: Module, command: str) -> Slurm:
     """No sandbox is started for a command that needs none, since `require_*` may follow."""
     _ = module.tmp_path
-    is_ready = module.is_running and not module.wishes.have_changed
+    is_ready = module.is_running and not module.required.have_changed
     if is_ready or not module.session.builds_shapes or _uses_slurm(command):
         return module.provider.slurm
     environment = {k: v for k, v in scrubbed(os.environ).items() if k not in CONNECTION}

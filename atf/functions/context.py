@@ -14,8 +14,9 @@ from atf.cluster.provider import Provider
 from atf.errors import BadInput
 from atf.functions import leftovers, shims
 from atf.functions.folders import Folders
+from atf.functions.required import Requirements
 from atf.functions.view import View
-from atf.functions.wishes import Wishes
+from atf.functions.watch import Watch
 from atf.plugin.clusters import Clusters, clusters_of
 from atf.plugin.run import RUNNING
 from atf.plugin.trial import Trial, trial_of
@@ -25,28 +26,22 @@ from atf.sandbox.provider import Sandbox, temporary_folder
 class Module:
     """One test module's folder, requirements and cluster. Each is made when first needed."""
 
-    def __init__(self, session: Clusters) -> None:
+    def __init__(self, session: Clusters, trial: Trial) -> None:
         self.session = session
-        self.wishes = Wishes()
-        self.trial: Trial | None = None
-        """The present test's, which tells the report of its cluster and its commands."""
+        self.required = Requirements()
+        self.trial = trial
+        """The present test's, with its cluster and its history."""
         self.nodes: dict[str, dict[str, Any]] = {}
-        self.doubt: str | None = None
-        """A time-out in the present test. If the test then fails, that proves nothing."""
         self.cleanup = self._lasting = contextlib.ExitStack()
         """What is undone after the present test, or else after the module."""
         self._provider: Provider | None = None
+        self._watch: Watch | None = None
         self._older_jobs: set[str] = set()
         self._folders: Folders | None = None
         self._environ = dict(os.environ)
 
     def close(self) -> None:
         self._lasting.close()
-
-    @property
-    def commands(self) -> list[str]:
-        """What the present test has run."""
-        return self.trial.commands if self.trial else []
 
     @property
     def is_running(self) -> bool:
@@ -69,19 +64,30 @@ class Module:
 
     @property
     def provider(self) -> Provider:
-        """The cluster. A sandbox is started, or replaced if the wishes for it have changed."""
+        """The cluster. A sandbox is started, or replaced if its requirements have changed."""
         _ = self.tmp_path
         if not self.session.builds_shapes:
             self._provider = self._provider or self._attach()
-        elif self._provider is None or self.wishes.have_changed:
+        elif self._provider is None or self.required.have_changed:
             self._provider = self._build()
-        if self.trial:
-            self.trial.provider = self._provider
+        self.trial.provider = self._provider
+        self.trial.history.version = self._provider.inventory.version
         return self._provider
+
+    def look(self, *, is_last: bool = False) -> None:
+        """Enters the jobs that the test's commands have started into its history."""
+        if self._watch and self._watch.provider is self._provider:
+            self._watch.look(self.trial)
+            if is_last:
+                self._watch.look_for_leaks(self.trial)
 
     def environment(self) -> dict[str, str]:
         """What a test's own commands get on top of the cluster's environment."""
         changed = {k: v for k, v in os.environ.items() if self._environ.get(k) != v}
+        if self._provider:
+            if not (self._watch and self._watch.provider is self._provider):
+                self._watch = Watch(self._provider, self._new_folder())
+            changed = {**self._watch.environment, **changed}
         if self.session.builds_shapes or isinstance(self.provider, Sandbox):
             return changed
         path = changed.get("PATH") or self.provider.slurm.environment.get("PATH", os.defpath)
@@ -124,7 +130,7 @@ class Module:
         return provider
 
     def _build(self) -> Provider:
-        shape = self.wishes.shape(self.view.files_made_early())
+        shape = self.required.shape(self.view.files_made_early())
         if not (isinstance(sandbox := self._provider, Sandbox) and sandbox.shape == shape):
             if sandbox:
                 self._provider = None
@@ -132,12 +138,12 @@ class Module:
             sandbox, self._older_jobs = self.session.sandboxes.start(shape), set()
             self._lasting.push(sandbox)
             self.view.show(sandbox)
-        self.wishes.have_changed = False
+        self.required.have_changed = False
         return sandbox
 
     @property
     def _shims(self) -> Path:
-        unsuitable = tuple(self.wishes.unsuitable(self.provider.inventory))
+        unsuitable = tuple(self.required.unsuitable(self.provider.inventory))
         return shims.write(self.provider, unsuitable)
 
 
@@ -146,8 +152,8 @@ _modules: dict[Clusters, Module] = {}
 
 def begin_test(trial: Trial) -> Module:
     session = current_session()
-    module = _modules.get(session) or _modules.setdefault(session, Module(session))
-    module.trial, module.doubt = trial, None
+    module = _modules.get(session) or _modules.setdefault(session, Module(session, trial))
+    module.trial = trial
     if module.is_running:
         trial.provider = module.provider
     return module

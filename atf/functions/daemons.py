@@ -10,8 +10,8 @@ from atf.errors import BadInput, NotApplicable
 from atf.functions import context
 from atf.functions.requirements import require_auto_config, require_slurm_running
 from atf.sandbox import programs
-from atf.sandbox.files import user_name
 from atf.sandbox.provider import Sandbox
+from atf.slurm.commands import user_name
 from atf.slurm.version import Version
 
 _COMPONENT = re.compile(r"s?bin/\w+")

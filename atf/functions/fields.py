@@ -50,7 +50,7 @@ def get_nodes(live: bool = True, quiet: bool = False, fatal: bool = False) -> di
     """The nodes that the run may use, by name. Unless `live`, a sandbox's lines of slurm.conf."""
     module = context.current()
     if not live and module.session.builds_shapes:
-        nodes = module.wishes.shape(module.view.files_made_early()).named_nodes()
+        nodes = module.required.shape(module.view.files_made_early()).named_nodes()
         return {name: {"NodeName": name, **node_keys(node)} for name, node in nodes.items()}
     records = queries.nodes(_slurm(), module.provider.inventory.nodes)
     return {name: _node_fields(record) for name, record in records.items()}

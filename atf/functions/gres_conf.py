@@ -17,7 +17,7 @@ def with_stand_ins(text: str) -> str:
 
 
 @dataclass
-class WishedGres:
+class RequiredGres:
     texts: dict[object, str] = field(default_factory=dict)
     """What each call gave, under what a later call must repeat to replace it."""
     is_whole: bool = False

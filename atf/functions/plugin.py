@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import re
 import sys
@@ -12,7 +13,7 @@ from types import FunctionType, ModuleType
 
 import pytest
 
-from atf.errors import CouldNotCheck
+from atf.errors import AtfError
 from atf.functions import context
 from atf.plugin.trial import trial_of
 
@@ -49,11 +50,13 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     __tracebackhide__ = True
     _begin_test(item)
     try:
-        return (yield)
-    except (AssertionError, pytest.fail.Exception) as error:
-        if doubt := context.current().doubt:
-            raise CouldNotCheck(f"{doubt}, so this proves nothing: {error}") from error
+        result = yield
+    except AssertionError:
+        with contextlib.suppress(AtfError):  # the history is only evidence now
+            context.current().look()
         raise
+    context.current().look(is_last=True)
+    return result
 
 
 @pytest.hookimpl(wrapper=True)

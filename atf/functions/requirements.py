@@ -9,7 +9,7 @@ from atf.cluster.shape import SLURMDBD
 from atf.errors import BadInput, CouldNotCheck, NotApplicable
 from atf.functions import context
 from atf.functions.fields import get_nodes
-from atf.functions.wishes import Wishes
+from atf.functions.required import Requirements
 from atf.jobs.selection import try_a_job
 from atf.sandbox.files import PrivateSetting, default_setting
 from atf.sandbox.provider import Sandbox
@@ -25,7 +25,7 @@ def require_config_parameter(name: str, value: object, source: str = "slurm") ->
         raise BadInput(f"slurm-atf lacks a way to give {name} several keys; give one value")
     wanted = "" if value is None else str(value)
     if _builds_shapes(source):
-        _wishes().settings[name.lower()] = wanted
+        _required().settings[name.lower()] = wanted
     elif _members(actual := _actual(name)) != _members(wanted):
         raise NotApplicable(f"needs {name}={wanted}, and this cluster has {actual or 'none'}")
 
@@ -33,7 +33,7 @@ def require_config_parameter(name: str, value: object, source: str = "slurm") ->
 def require_config_parameter_includes(name: str, value: object, source: str = "slurm") -> None:
     """The same for one member of a comma list."""
     if _builds_shapes(source):
-        settings = _wishes().settings
+        settings = _required().settings
         so_far = settings.get(name.lower(), default_setting(name))
         if str(value).lower() not in _members(so_far):
             settings[name.lower()] = _with_member(so_far, str(value))
@@ -44,7 +44,7 @@ def require_config_parameter_includes(name: str, value: object, source: str = "s
 def require_config_file(filename: str, content: str) -> None:
     """A file beside slurm.conf."""
     require_auto_config(f"it writes {filename}")
-    _wishes().files[filename] = content
+    _required().files[filename] = content
 
 
 def require_accounting(modify: bool = False) -> None:
@@ -62,10 +62,10 @@ def require_tty(number: int) -> None:
 
 def require_nodes(count: int, requirements: Iterable[tuple[str, object]] = ()) -> None:
     """Keys of a node's line in slurm.conf, and `Cores` for all of its cores."""
-    wishes, requirements = _wishes(), list(requirements)
-    wishes.count = max(wishes.count, count)
+    required, requirements = _required(), list(requirements)
+    required.count = max(required.count, count)
     for key, value in requirements:
-        wishes.add_node_key(key, value)
+        required.add_node_key(key, value)
     _require_nodes_that_suit(", ".join(f"{key}={value}" for key, value in requirements))
 
 
@@ -76,16 +76,26 @@ def require_slurm_running() -> None:
         provider = module.provider
     except PrivateSetting as error:
         raise NotApplicable(str(error)) from None
-    suitable = [node for node in provider.inventory.nodes.values() if module.wishes.suits(node)]
+    suitable = [node for node in provider.inventory.nodes.values() if module.required.suits(node)]
     if module.session.builds_shapes:
         suitable = list(provider.inventory.nodes.values())
     records = queries.nodes(provider.slurm, (node.name for node in suitable))
     up = [node for node in suitable if not records[node.name].trouble]
-    if len(up) < max(1, module.wishes.count):
+    if len(up) < max(1, module.required.count):
         troubles = [record.trouble for record in records.values() if record.trouble]
         raise CouldNotCheck(f"too few nodes take jobs: {'; '.join(troubles[:8])}")
     if not isinstance(provider, Sandbox):
-        try_a_job(provider, min(up, key=lambda node: records[node.name].number("CPUAlloc")))
+        up.sort(key=lambda node: records[node.name].number("CPUAlloc"))
+        count = max(1, module.required.count)
+        if not (chosen := provider.inventory.together(up, count)):
+            raise NotApplicable(f"no {count} nodes that suit can be in one job")
+        provider.home = provider.route_to(chosen)
+        any(try_a_job(provider, n) for n in up if provider.route_to([n]) == provider.home)
+    if not provider.workspace.is_shared:
+        raise CouldNotCheck(
+            "the function API needs a work folder that the nodes share",
+            cure="Name one with --atf-workdir.",
+        )
     module.nodes = get_nodes()
 
 
@@ -96,7 +106,7 @@ def require_auto_config(reason: str = "") -> None:
 
 
 def _require_gres(name: str, value: object) -> None:
-    texts = _wishes().gres.texts
+    texts = _required().gres.texts
     if isinstance(value, Mapping):
         for first, keys in value.items():
             words = (f"{key}={each}" for key, each in keys.items())
@@ -114,17 +124,17 @@ def _builds_shapes(source: str) -> bool:
     return context.current_session().builds_shapes
 
 
-def _wishes() -> Wishes:
+def _required() -> Requirements:
     module = context.current()
-    module.wishes.have_changed = True
-    return module.wishes
+    module.required.have_changed = True
+    return module.required
 
 
 def _require_nodes_that_suit(what: str) -> None:
     module = context.current()
     if not module.session.builds_shapes:
         nodes = module.session.given_cluster().inventory.nodes.values()
-        found, wanted = sum(map(module.wishes.suits, nodes)), max(1, module.wishes.count)
+        found, wanted = sum(map(module.required.suits, nodes)), max(1, module.required.count)
         if found < wanted:
             raise NotApplicable(f"needs {wanted} nodes of {what or 'any kind'}, and {found} fit")
 

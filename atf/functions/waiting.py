@@ -51,9 +51,12 @@ def wait_for_job_state(
     module = context.current()
     slurm = module.provider.slurm
     wanted = FINAL_STATES if state == "DONE" else {state}
+    was_seen = False
     for _ in ticks(timeout, first=0.05, longest=1):
         records = queries.jobs(slurm, str(job_id)) if job_id else []
         module.link_files()
+        if not was_seen and (was_seen := any(each.state == "RUNNING" for each in records)):
+            module.look()
         if not records:
             return give_up(f"the controller knows no job {job_id}", fatal)
         # An array or a heterogeneous job is in a state once all of its parts are.
@@ -70,7 +73,7 @@ def wait_for_job_state(
             break
     else:
         if job.state in ("PENDING", "CONFIGURING") and module.session.is_attached:
-            module.doubt = f"job {job_id} was still in the site's queue after {timeout} s"
+            module.trial.doubt = f"job {job_id} was still in the site's queue after {timeout} s"
     expected = state + (f" with reason {desired_reason}" if desired_reason else "")
     return give_up(f"job {job_id} is {job.state} with reason {job.reason}, not {expected}", fatal)
 

@@ -10,6 +10,7 @@ from atf.cluster.request import Option, Request
 from atf.jobs import submit
 from atf.jobs.group import JobGroup
 from atf.jobs.job import Job
+from atf.judge import judge
 from atf.rules.history import History
 from atf.slurm.commands import Slurm
 from atf.slurm.version import Version
@@ -20,13 +21,14 @@ class Cluster:
 
     Keyword arguments are Slurm's long options: `gpus_per_node=2`, `exclusive=True`. `node=` and
     `nodes=[...]` ask for exactly those nodes, and `cpus=` is per task. `as_typed=True` leaves out
-    atf's own time limit and memory. Leaving the `with` block ends all jobs, and checks that their
-    devices came back.
+    atf's own time limit and memory. Leaving the `with` block ends all jobs, and raises `Wrong`
+    if they broke a rule.
     """
 
-    def __init__(self, provider: Provider) -> None:
+    def __init__(self, provider: Provider, history: History | None = None) -> None:
         self.provider = provider
-        self.group = JobGroup(provider)
+        self.group = JobGroup(provider, history or History())
+        self.history.version = provider.inventory.version
 
     @property
     def slurm(self) -> Slurm:
@@ -75,3 +77,5 @@ class Cluster:
                 self.group.finish()
         finally:
             self.group.abandon()
+        if error is None and (found := judge(self.history)).violations and found.error:
+            raise found.error

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from atf.cluster.polling import happens, ticks
 from atf.cluster.provider import Provider
-from atf.errors import AtfError, CouldNotCheck, Wrong
+from atf.errors import AtfError, CouldNotCheck
 from atf.jobs import neighbours
 from atf.jobs.gate import Gate
 from atf.jobs.job import Job
@@ -27,10 +27,10 @@ _LISTING = 3
 
 
 class JobGroup:
-    def __init__(self, provider: Provider) -> None:
+    def __init__(self, provider: Provider, history: History) -> None:
         self.provider = provider
         self.slurm = provider.slurm
-        self.history = History()
+        self.history = history
         self.jobs: list[Job] = []
         self.endings = 0
         """How often the test has freed something."""
@@ -40,6 +40,10 @@ class JobGroup:
         self._at_first = dict(provider.last_seen)
 
     def new_gate(self, *, is_script: bool) -> Gate:
+        if not self.provider.workspace.is_shared:
+            from atf.jobs.stream import StreamGate
+
+            return StreamGate(self.provider, is_script=is_script)
         is_crowded = len(self._in(ACTIVE)) >= _CROWD
         return Gate(self.provider.workspace, is_script=is_script, is_gentle=is_crowded)
 
@@ -56,7 +60,7 @@ class JobGroup:
             job.has_started()
 
     def finish(self) -> None:
-        """Ends all jobs. Raises if one was lost on the way, or if devices did not come back."""
+        """Ends all jobs. Raises if one was lost, and notes devices that did not come back."""
         self.before_ending(None)
         self.cancel(self._in({Phase.WAITING, Phase.ABANDONED, Phase.PREEMPTED}))
         jobs = self._in({*HAS_DEVICES, Phase.RELEASED})
@@ -209,8 +213,8 @@ class JobGroup:
         if self.visitors([node]):
             return
         leak = self._leak(self.provider.look_at([node], anew=True)[node])
-        if leak and not self.visitors([node]):
-            raise Wrong(leak.text)
+        if leak and not self.visitors([node], lately=True):
+            self.history.violations.append(leak)
 
 
 def _should_be_running(job: Job) -> bool:

@@ -261,11 +261,13 @@ class Job(JobOrStep):
         ran_on = {task.env.get("SLURMD_NODENAME") for task in tasks if self.command != "salloc"}
         if not self.component and not ran_on <= set(record.allocations):
             raise Wrong(f"{self} runs on {ran_on}, but was given {set(record.allocations)}")
-        holds = []
+        holds, partition = [], record.fields.get("Partition")
         for name, allocation in record.allocations.items():
             if not (node := provider.inventory.nodes.get(name)):
                 raise CouldNotCheck(f"{self} was given {name}, which is not a node of this run")
             node.learn_types(allocation.gpu_types)
             here = [task for task in tasks if task.node is node and not self.component]
-            holds.append(Hold(self.id, node, self.request, here, allocation))
+            # A node has the defaults of its route's partition, and no others.
+            known = record if provider.route_to([node]).partition == partition else None
+            holds.append(Hold(self.id, node, self.request, here, allocation, record=known))
         return holds

@@ -71,13 +71,15 @@ class JobOrStep(abc.ABC):
     def is_waiting(self) -> bool:
         """Whether Slurm has considered the request and holds it back. False if it begins."""
         try:
-            return not self._wait(until_waiting=True)
+            if self._wait(until_waiting=True):
+                return False
         except NeverStarts:
-            return True
+            pass
         except AtUserLimit as limit:
             if isinstance(limit, Refused) or not self._group.may_test_limits:
                 raise
-            return True
+        self._note_refusal(history.WAITS)
+        return True
 
     @property
     def has_run(self) -> bool:
@@ -167,7 +169,11 @@ class JobOrStep(abc.ABC):
 
     def turned_away(self, answer: answers.Answer) -> None:
         """Raises for a submission that got this answer instead of running, unless it is mended."""
+        self._note_refusal(answer.reason)
         raise answer.error(str(self))
+
+    def _note_refusal(self, words: str) -> None:
+        self._group.history.refusals.append(history.Refusal(str(self), self.request, words))
 
     def _task(self, rank: int, env: dict[str, str]) -> Task:
         node = self._group.provider.inventory.nodes.get(env.get("SLURMD_NODENAME", ""))

@@ -22,8 +22,6 @@ _PLUGINS = (
     "atf.plugin.collect",
     "atf.plugin.outcome",
     "atf.report.recording",
-    "atf.report.comparisons",
-    "atf.doctor.plugin",
 )
 
 

@@ -11,11 +11,12 @@ from atf import defects
 from atf.cluster.needs import Needs
 from atf.cluster.node import Node
 from atf.cluster.provider import Provider
-from atf.errors import AtfError, CouldNotCheck, NotApplicable, Wrong
+from atf.errors import AtfError, CouldNotCheck, NotApplicable, Outcome, Wrong
 from atf.jobs.cluster import Cluster
 from atf.jobs.selection import choose_nodes, try_a_job
+from atf.judge import judge
 from atf.plugin.clusters import clusters_of
-from atf.rules.holds import judge
+from atf.rules.history import History
 from atf.rules.violation import Violation
 from atf.sandbox.pool import require_as_built
 from atf.sandbox.provider import Sandbox
@@ -31,11 +32,15 @@ class Trial:
     item: pytest.Item
     provider: Provider | None = None
     """The function API sets it to its module's, which the fixtures then use too."""
+    history: History = field(default_factory=History)
     commands: list[str] = field(default_factory=list)
-    """Those that the function API ran."""
+    doubt: str | None = None
+    """Such as a command that timed out. If the test then fails, that proves nothing."""
     cluster: Cluster | None = None
     nodes: list[Node] = field(default_factory=list)
     violations: list[Violation] = field(default_factory=list)
+    outcome: Outcome = Outcome.NOT_RUN
+    """Of its set-up, call or clean-up, whichever was last."""
     went_well: bool = False
     _unseen_defects: list[defects.Defect] = field(default_factory=list)
 
@@ -45,12 +50,13 @@ class Trial:
             raise NotApplicable(f"needs a sandbox of its own, for {wanted.sandbox}")
         wanted.require_version(clusters.version)
         self.provider = self.provider or clusters.provide(wanted)
-        self.cluster = Cluster(self.provider)
+        self.cluster = Cluster(self.provider, self.history)
         self.cluster.group.may_test_limits = not is_in_suite(self.item.path)
         if wants_nodes or self.item.get_closest_marker("atf_needs"):
             self.nodes = choose_nodes(self.provider, wanted)
-        if clusters.is_attached and not self.item.get_closest_marker("atf_reads_only"):
-            try_a_job(self.provider, next(iter(self.nodes), None))
+        elif clusters.is_attached and not self.item.get_closest_marker("atf_reads_only"):
+            self.provider.home = None
+            try_a_job(self.provider, None)
 
     def end(self) -> None:
         if self.cluster:
@@ -62,51 +68,52 @@ class Trial:
         __tracebackhide__ = True
         clusters, defect = clusters_of(self.item.config), defects.find(defect_id)
         if shows and defect.affects(clusters.version):
-            raise defects.KnownDefect(defect)
+            if defect.was_seen_on(clusters.version) or defect.id in clusters.acceptance:
+                raise defects.KnownDefect(defect)
+            raise Wrong(
+                f"{defect.description} That is like the known defect {defect.id}, which has not "
+                f"been seen on Slurm {clusters.version}.",
+                cure=f"To live with it, give --atf-accept-defect={defect.id}.",
+            )
         # Only the test's own sandbox is sure to be exposed. A site may differ, or be patched.
         if defect.is_certain_on(clusters.version) and clusters.builds_shapes:
             self._unseen_defects.append(defect)
 
-    def judge(self, cluster: Cluster, error: AssertionError | None) -> None:
+    def conclude(self, error: BaseException | None) -> None:
         """Raises the outcome of a test whose body has passed, or has failed with `error`."""
         __tracebackhide__ = True
-        if error is None or isinstance(error, defects.KnownDefect):
+        if self.cluster and (error is None or isinstance(error, defects.KnownDefect)):
             try:
-                cluster.group.finish()
-            except AssertionError as leak:
-                error = leak
-        self.violations = judge(cluster.history.holds)
-        if isinstance(error, defects.KnownDefect):
-            holds = cluster.history.holds
-            self.violations = defects.unexcused(error.defects, self.violations, holds)
-            if not self.violations:
-                # Some defects leave the controller's counts wrong.
-                records = cluster.provider.look_at(hold.node.name for hold in holds).values()
-                self.went_well = not any(each.gres_in_use or each.trouble for each in records)
-                self.went_well &= not needs_of(self.item).sandbox
-                raise error
-            error = None
-        if error:
-            if excuse := self._excuse(cluster, error):
-                raise CouldNotCheck(f"{excuse}, so this proves nothing: {error}") from error
-            raise error
-        self._require_no_violation()
+                self.cluster.group.finish()
+            except AssertionError as late:
+                error = late
+        found = judge(self.history, error)
+        self.violations = list(found.violations)
+        if found.outcome is Outcome.KNOWN_DEFECT and self.provider:
+            # Some defects leave the controller's counts wrong.
+            records = self.provider.look_at(hold.node.name for hold in self.history.holds).values()
+            self.went_well = not any(each.gres_in_use or each.trouble for each in records)
+            self.went_well &= not needs_of(self.item).sandbox
+        elif error and found.error is error and (excuse := self._excuse(error)):
+            raise CouldNotCheck(f"{excuse}, so this proves nothing: {error}") from error
+        if found.error:
+            raise found.error
         for defect in self._unseen_defects:
             raise Wrong(
-                f"Slurm {cluster.version} is listed with the known defect {defect.id}, but does "
-                "not show it. If this release fixes it, record that in atf/defects/."
+                f"Slurm {self.history.version} is listed with the known defect {defect.id}, but "
+                "does not show it. If this release fixes it, record that in atf/defects/."
             )
         self.went_well = True
 
-    def judge_skip(self) -> None:
+    def conclude_skip(self) -> None:
         """A skip hides neither a broken rule nor a sandbox that lacks what it was built with."""
-        clusters = clusters_of(self.item.config)
-        if isinstance(self.provider, Sandbox) and clusters.builds_shapes:
+        __tracebackhide__ = True
+        if isinstance(self.provider, Sandbox) and clusters_of(self.item.config).builds_shapes:
             require_as_built(self.provider)
-        if self.cluster:
-            holds, version = self.cluster.history.holds, self.cluster.version
-            self.violations = [v for v in judge(holds) if not defects.explaining(v, holds, version)]
-            self._require_no_violation()
+        found = judge(self.history)
+        self.violations = list(found.violations)
+        if found.violations and found.error:
+            raise found.error from None
 
     def failing(self, error: defects.KnownDefect) -> list[defects.Defect]:
         """Those of its defects that fail the test. In a sandbox none does."""
@@ -116,15 +123,12 @@ class Trial:
         nodes = self.nodes or [*clusters.given_cluster().inventory.nodes.values()]
         return clusters.acceptance.failing(error.defects, nodes)
 
-    def _require_no_violation(self) -> None:
-        __tracebackhide__ = True
-        if self.violations:
-            raise Wrong("\n".join(dict.fromkeys(map(str, self.violations)))) from None
-
-    def _excuse(self, cluster: Cluster, error: AssertionError) -> str | None:
+    def _excuse(self, error: BaseException) -> str | None:
         """What, other than Slurm's handling of GPUs, may have made the test fail."""
         if isinstance(error, CouldNotCheck):
             return None
+        if self.doubt or not (cluster := self.cluster):
+            return self.doubt
         if isinstance(error.__context__, NotApplicable):
             raise error.__context__
         if isinstance(error.__context__, CouldNotCheck):  # as in pytest.raises(match=...)

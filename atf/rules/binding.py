@@ -7,14 +7,15 @@ from collections.abc import Iterator, Sequence
 
 from atf.cluster.request import Request
 from atf.rules.held import seen
-from atf.rules.history import Hold
+from atf.rules.hold import Hold
 from atf.rules.violation import Rule, Violation, broken
-from atf.slurm.gres import total
+from atf.slurm.gres import SHARED, total
 
 
 def of_tasks(step: Sequence[Hold], request: Request) -> Iterator[Violation]:
     """`step` is one step on each of its nodes, and `request` is its own or what it inherits."""
-    if not request.names_gres or request.options.get("gres") == "none":
+    items = request.per_node + request.per_job + request.per_socket + request.per_task
+    if not (request.has("ntasks-per-gpu") or any(total(items, name) for name in ("gpu", *SHARED))):
         return
     for hold in step:
         # Releases differ on purpose in whether they bind a task that is alone on its node.

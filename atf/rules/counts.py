@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from atf.cluster.node import Node
 from atf.cluster.request import Request
-from atf.rules.history import Hold
+from atf.rules.hold import Hold
 from atf.rules.violation import About, Rule, Violation, broken
 from atf.slurm.gres import SHARED, Allocation, Gres, total
 from atf.slurm.records import NodeRecord
@@ -62,7 +62,8 @@ def in_service(records: Sequence[NodeRecord], nodes: Mapping[str, Node]) -> Iter
     for record in records:
         if record.name in nodes and record.trouble:
             idle = _nobody(nodes[record.name])
-            yield Violation(Rule.NOT_KEPT, f"node {record.trouble}", (idle,), About.NODES)
+            text, reason = f"node {record.trouble}", record.fields.get("Reason", "")
+            yield Violation(Rule.NOT_KEPT, text, (idle,), About.NODES, answer=reason)
 
 
 def _jobs_on(record: NodeRecord, holds: Sequence[Hold]) -> tuple[Hold, ...]:

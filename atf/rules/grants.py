@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from atf.rules.held import is_bound, seen, takes_all, whole_gpus
-from atf.rules.history import Hold
+from atf.rules.hold import Hold
 from atf.rules.violation import About, Rule, Violation, broken
 from atf.slurm.gres import total
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from atf.rules.history import Hold
+from atf.cluster.fit import takes_whole_node
+from atf.rules.hold import Hold
 
 
 def seen(hold: Hold) -> tuple[int, ...]:
@@ -30,7 +31,7 @@ def shares(hold: Hold) -> dict[int, int]:
 
 def takes_all(hold: Hold) -> bool:
     """Whether it is a job that is given its whole node, whatever it asks for."""
-    return hold.job is None and (hold.request.has("exclusive") or hold.node.is_given_whole)
+    return hold.job is None and takes_whole_node(hold.request, hold.node)
 
 
 def is_bound(hold: Hold) -> bool:

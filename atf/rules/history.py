@@ -1,50 +1,49 @@
-"""The record of who held what and when, which the rules judge and the report draws."""
+"""The record of who held what and when, which the judge reads and the report draws."""
 
 from __future__ import annotations
 
 import shlex
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from atf.cluster.node import Node
 from atf.cluster.request import Request
+from atf.rules.hold import Hold, by_holder, end
 from atf.rules.observations import Observations
-from atf.rules.view import View
-from atf.slurm.gres import Allocation
+from atf.rules.violation import Violation
+from atf.slurm.releases import NEWEST
+from atf.slurm.version import Version
+
+__all__ = ["WAITS", "History", "Hold", "Refusal", "by_holder", "end"]
+
+WAITS = "it waits"
 
 
-@dataclass(eq=False)
-class Hold:
-    """One job or step on one node, for as long as it certainly held its devices.
-
-    That is from when it was seen to have begun until it was told to end, both by this process's
-    clock. So two holds that overlap here did overlap, whatever the nodes' clocks say.
-    """
+@dataclass(frozen=True)
+class Refusal:
+    """A job or step that Slurm turned down, or let wait."""
 
     holder: str
-    """`12` for a job, `12.0` for a step."""
-    node: Node
     request: Request
-    views: Sequence[View]
-    """What its tasks on this node saw."""
-    allocation: Allocation
-    """The controller's record of the job. Slurm keeps none of a step's devices."""
-    job: Hold | None = None
-    """For a step, its job's hold on this node."""
-    start: float = field(default_factory=time.monotonic)
-    end: float | None = None
-
-    def overlaps(self, moment: float) -> bool:
-        return self.start <= moment and (self.end is None or moment < self.end)
-
-    def __str__(self) -> str:
-        return f"{'step' if self.job else 'job'} {self.holder} on {self.node}"
+    words: str
+    """Slurm's own, or WAITS."""
+    was_alone: bool = False
+    """Whether it is certain that nothing else stood in its way, so that what fits was due."""
+    nodes: Sequence[Node] = ()
+    """Those that a job could have had."""
+    job: Sequence[Hold] = ()
+    """For a step, its job on each node."""
 
 
 @dataclass
 class History:
+    version: Version = NEWEST
     holds: list[Hold] = field(default_factory=list)
+    refusals: list[Refusal] = field(default_factory=list)
+    violations: list[Violation] = field(default_factory=list)
+    """What only a look at the time could show, such as a node's counts or the queue's order."""
+    cards: list[Any] = field(default_factory=list)
     commands: list[str] = field(default_factory=list)
     """Shell lines that repeat what was done, given the job ids of the repetition."""
     observed: Observations = field(default_factory=Observations)
@@ -58,10 +57,3 @@ class History:
 
     def annotate(self, place: int, comment: str) -> None:
         self.commands[place] += f"  # {comment}"
-
-
-def end(holds: Sequence[Hold]) -> None:
-    now = time.monotonic()
-    for hold in holds:
-        if hold.end is None:
-            hold.end = now

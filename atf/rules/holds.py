@@ -1,4 +1,4 @@
-"""Judges a history. The rules say what is allowed, not which device Slurm ought to pick."""
+"""The rules on GPUs and shares. They say what is allowed, not which device Slurm ought to pick."""
 
 from __future__ import annotations
 
@@ -8,25 +8,22 @@ from collections.abc import Iterator, Sequence
 from atf.errors import Wrong
 from atf.rules import grants, variables
 from atf.rules.held import shares, whole_gpus
-from atf.rules.history import Hold
+from atf.rules.hold import Hold, by_holder
 from atf.rules.violation import Rule, Violation
 
-__all__ = ["Violation", "judge", "shares", "whole_gpus"]
 
-
-def judge(holds: Sequence[Hold]) -> list[Violation]:
-    """Everything in a history that breaks a rule."""
-    violations: list[Violation] = []
-    readable: dict[tuple[str, bool], list[Hold]] = defaultdict(list)
+def violations(holds: Sequence[Hold]) -> list[Violation]:
+    found: list[Violation] = []
+    readable = []
     for hold in holds:
         try:
-            violations += [*grants.on_node(hold), *variables.on_node(hold)]
-            readable[hold.holder, hold.job is None].append(hold)
+            found += [*grants.on_node(hold), *variables.on_node(hold)]
+            readable.append(hold)
         except Wrong as error:
-            violations.append(Violation(Rule.VARIABLES, f"{hold}: {error}", (hold,)))
-    for parts in readable.values():
-        violations += grants.in_all(parts)
-    return [*violations, *_capacity([hold for parts in readable.values() for hold in parts])]
+            found.append(Violation(Rule.VARIABLES, f"{hold}: {error}", (hold,)))
+    for parts in by_holder(readable):
+        found += grants.in_all(parts)
+    return [*found, *_capacity(readable)]
 
 
 def _capacity(holds: Sequence[Hold]) -> Iterator[Violation]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
 
-from atf.rules.history import Hold
+from atf.rules.hold import Hold
 from atf.rules.violation import About, Rule, Violation, broken
 from atf.slurm.records import JobRecord
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from atf.rules.history import Hold
-from atf.rules.violation import Rule, Violation, broken
+from atf.rules.hold import Hold
+from atf.rules.violation import Rule, Violation
 from atf.slurm.gres import Gres, parse_gres
 from atf.slurm.records import JobRecord
 
@@ -24,13 +24,18 @@ def as_requested(job: Hold, record: JobRecord) -> Iterator[Violation]:
     for field, items in due.items():
         shown = record.fields.get(field, "")
         # Before 23.11 a record may say `gres:gres:gpu`.
-        has = parse_gres(re.sub(r"(gres[:/])+", "", shown))
+        has = parse_gres(re.sub(r"(?<![^,])(gres[:/])+", "", shown))
         if any(item.count and item.name != "none" and item not in has for item in items):
             text = f"asked with {request}, and its record has {field}={shown}"
-            yield broken(Rule.RECORD, job, text)
+            yield _lacks(job, text, f"{field}={shown}")
     if request.has_flag("enforce-binding") and "GresEnforceBind=Yes" not in record.text:
-        yield broken(Rule.RECORD, job, "asked for enforce-binding, and its record lacks it")
+        yield _lacks(job, "asked for enforce-binding, and its record lacks it", "GresEnforceBind=")
     for option, field in (("gpu-bind", "TresBind"), ("gpu-freq", "TresFreq")):
         value, shown = request.options.get(option), record.fields.get(field, "")
         if value and f"gpu:{value}" not in shown:
-            yield broken(Rule.RECORD, job, f"asked for {value}, and its record has {field}={shown}")
+            text = f"asked for {value}, and its record has {field}={shown}"
+            yield _lacks(job, text, f"{field}={shown}")
+
+
+def _lacks(job: Hold, text: str, field: str) -> Violation:
+    return Violation(Rule.RECORD, f"{job} {text}", (job,), answer=field)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass
 
-from atf.rules.history import Hold
+from atf.rules.hold import Hold
 from atf.rules.view import View
 
 
@@ -65,7 +65,7 @@ class Violation:
     is_excess: bool = False
     """Whether there is more of it than is due."""
     answer: str = ""
-    """Slurm's own words for a refusal."""
+    """Slurm's own words for a refusal, or the amount or field that is wrong."""
     gpus: tuple[int, ...] = ()
     """The GPUs that it is evidence against, where that is not all of its holds'."""
 

@@ -57,10 +57,6 @@ class Sandbox(Provider):
         nodes = {name: self._known_nodes.get(name, node) for name, node in found.nodes.items()}
         return replace(found, nodes=nodes)
 
-    def restart_controller(self, *flags: str, prefix: Prefix | None = None) -> None:
-        """Stops slurmctld, which saves its state, and starts it again."""
-        self.control.restart_controller(*flags, prefix=prefix)
-
     def _open(self, cleanup: contextlib.ExitStack) -> None:
         used = programs.at(self._prefix) if self._prefix else programs.provide()
         ports = network.claim(

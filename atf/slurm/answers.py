@@ -31,21 +31,30 @@ _SILENCE = re.compile(
     r"|Connection (refused|reset|timed out)|No route to host|Protocol authentication error"
     r"|Communication (connection|shutdown) failure|Message (send|receive) failure"
     r"|Could not establish a configuration source|Unable to establish control(ler)? machine"
-    r"|Slurm backup controller in standby|Unexpected missing socket|Rate limit exceeded"
+    r"|in standby mode|Unexpected missing socket|Rate limit exceeded"
     r"|Transport endpoint is not connected|Resource temporarily unavailable|Broken pipe"
-    r"|Unable to create job record|Unexpected message received|Interrupted system call",
+    r"|Unable to create job record|Unexpected message received|Interrupted system call"
+    r"|MaxJobCount limit reached|Process is shutting down",
     re.IGNORECASE,
 )
-_BREAKDOWN = re.compile(
-    r"already completing|Invalid job id|Job has already finished|Job is pending execution"
-    r"|I/O error|Error generating job credential|Slurm internal error|Incompatible versions"
-    r"|Plugin initialization failed|Prolog|Insane message|authentication|No error|Success"
-    r"|Error configuring interconnect|Required node not available|Job is current suspended"
+NO_SUCH_NODE = "Requested node configuration is not available"
+BUSY = "Requested nodes are busy"
+INVALID_GRES = "Invalid generic resource (gres) specification"
+# The decisions that are about the request. Any other may be about the controller's own state.
+_REFUSAL = re.compile(
+    rf"{NO_SUCH_NODE}|{BUSY}|specification|More processors requested"
+    r"|Memory required by task|Insufficient GRES|unsupported by configured|more threads per core"
+    r"|insufficient priority|too fragmented|can not start immediately|Job is in held state"
+    r"|Invalid (node name|--nice|mcs_label|time)|dependency|Licenses currently|topology"
+    r"|Required nodes lack|Burst Buffer (re|pe)|Only batch jobs|not supported on this system"
+    r"|Step limit|more ports than|--batch option|X11 forwarding"
 )
+_OUT_OF_USE = re.compile(r"Required node not available|partition configuration not available")
 # What the commands object to by themselves, before they ask the controller.
 _BAD_OPTION = re.compile(
     r"(?:error|fatal): .*(?:[Ii]nvalid (?!auth|job id|cred)|mutually exclusive|(?:is|are) not "
-    r"(?:a )?valid|--[\w-]+.* (?:requires?|must|cannot)|unsupported by configured|without --)"
+    r"(?:a )?valid|--[\w-]+.* (?:requires?|must|cannot)|unsupported by configured|without --"
+    r"|set by two different environment variables|Failed to validate)"
     r"|unrecognized option|--help\" for more information"
 )
 _FILTER = "A submit filter may have done that: give what it asks for with --atf-job-option, or "
@@ -53,15 +62,16 @@ _CURES = {
     r"Invalid account": "Name an account with --atf-account.",
     r"Invalid qos|QOS usage threshold": "Name a QOS with --atf-qos.",
     r"Invalid wckey": "Name one with --atf-job-option=--wckey=KEY.",
-    r"time limit is invalid": "Name a time with --atf-job-option=--time=MINUTES.",
+    r"[Tt]ime limit (is|spec)": "Name a time with --atf-job-option=--time=MINUTES.",
     r"Access denied to requested reservation": "The reservation must list you, or your account.",
     r"[Rr]eservation": "Check --atf-reservation.",
     r"[Pp]artition": "Choose another with --atf-partition.",
     r"QOS policy": "Try --atf-account, --atf-qos or --atf-partition.",
-    r"Unspecified error|permission denied|cli_filter|presently disabled": (
+    r"Un(specified|known) error|permission denied|cli_filter|presently disabled": (
         f"{_FILTER}list the request as refused in the file of --atf-expect."
     ),
 }
+_SALLOCS_OWN = re.compile(r"salloc: (Relinquishing job|Job allocation \d+ has been revoked)")
 _WORK_FOLDER = re.compile(r"gate\.sh|cannot write in the work folder|couldn't chdir")
 _BROKEN_LAUNCH = re.compile(r"Task launch for|Application launch failed|Job step aborted")
 
@@ -74,13 +84,19 @@ class Answer:
     text: str
     cure: str = ""
 
+    @property
+    def is_about_room(self) -> bool:
+        """Whether the request was refused, or the nodes that it needs are not open to it."""
+        return self.kind is AnswerKind.REFUSED or bool(_OUT_OF_USE.search(self.reason))
+
     def error(self, what: str) -> AtfError:
         """What to raise for a job or step that got this answer instead of running."""
         said = self.text or "(it gave no reason)"
         if self.kind is AnswerKind.REFUSED:
-            return Refused(f"{what} was refused: {said}")
+            return Refused(f"{what} was refused: {said}", words=self.reason)
         if self.kind is AnswerKind.FORBIDDEN:
-            return Barred(f"the site does not allow {what}. {self.cure} Slurm said: {said}")
+            text = f"the site does not allow {what}. {self.cure} Slurm said: {said}"
+            return Barred(text, cure=self.cure, words=self.reason)
         if self.kind is AnswerKind.NOT_ANSWERED:
             return NotAnswered(f"the controller does not answer about {what}: {said}")
         if _WORK_FOLDER.search(said):
@@ -96,7 +112,7 @@ def read(stderr: str, *, ok: bool = False) -> Answer:
     text = stderr.strip()
     if ok:
         return Answer(AnswerKind.ACCEPTED, "", text)
-    lines = text.split("\n")
+    lines = [line for line in text.split("\n") if not _SALLOCS_OWN.match(line)] or [""]
     decisions = [match[1].strip() for match in map(_DECISION.search, lines) if match]
     if decisions or "cli_filter plugin terminated" in lines[-1]:
         return _decided((decisions or lines)[-1], text)
@@ -104,9 +120,10 @@ def read(stderr: str, *, ok: bool = False) -> Answer:
         return Answer(AnswerKind.FAILED, lines[-1], text)
     if silent := next(filter(_SILENCE.search, lines), None):
         return Answer(AnswerKind.NOT_ANSWERED, silent, text)
-    return Answer(
-        AnswerKind.REFUSED if _BAD_OPTION.search(lines[-1]) else AnswerKind.FAILED, lines[-1], text
-    )
+    if objection := _BAD_OPTION.search(lines[-1]):
+        reason = re.sub(r"^(error|fatal): ", "", lines[-1][objection.start() :])
+        return Answer(AnswerKind.REFUSED, reason, text)
+    return Answer(AnswerKind.FAILED, lines[-1], text)
 
 
 def is_unreachable(message: str) -> bool:
@@ -117,7 +134,10 @@ def is_unreachable(message: str) -> bool:
 def _decided(reason: str, text: str) -> Answer:
     if _SILENCE.search(reason):
         return Answer(AnswerKind.NOT_ANSWERED, reason, text)
-    if _BREAKDOWN.search(reason):
-        return Answer(AnswerKind.FAILED, reason, text)
-    cure = next((cure for words, cure in _CURES.items() if re.search(words, reason)), "")
-    return Answer(AnswerKind.FORBIDDEN if cure else AnswerKind.REFUSED, reason, text, cure)
+    # No submit filter sees a step, so there it is the scheduler that gives no reason.
+    if reason == "Unspecified error" and "Unable to create step" in text:
+        return Answer(AnswerKind.REFUSED, reason, text)
+    if cure := next((cure for words, cure in _CURES.items() if re.search(words, reason)), ""):
+        return Answer(AnswerKind.FORBIDDEN, reason, text, cure)
+    kind = AnswerKind.REFUSED if _REFUSAL.search(reason) else AnswerKind.FAILED
+    return Answer(kind, reason, text)

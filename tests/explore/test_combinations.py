@@ -6,10 +6,12 @@ import pytest
 
 from atf.cluster.node import Node
 from atf.conf.gresconf import GresConf
-from atf.defects import explaining
+from atf.defects import resembling
 from atf.explore import combinations
 from atf.explore.single import Run
-from atf.rules import demand
+from atf.judge import judge
+from atf.rules import fits
+from atf.rules.history import History
 from atf.slurm.records import JobRecord, NodeRecord, parse_fields
 from atf.slurm.releases import NEWEST
 
@@ -44,7 +46,8 @@ def judged(tmp_path):
             " ".join(["SLURMD_NODENAME=n1 SLURM_CPUS_ON_NODE=4", *(f"{n}={each}" for n in names)])
             for each in sees
         ]
-        return Run(operation, record, told, refusal).violations(nodes, nodes)
+        Run(operation, record, told, refusal).enter(history := History(), nodes, [nodes["n1"]])
+        return judge(history, listed={}).violations
 
     return judged
 
@@ -73,7 +76,7 @@ def test_run_breaks_the_rule_that_it_should_and_is_no_known_defect(
     violations = judged(text, gpus, cpus, sees)
 
     assert {f"{each.rule} {each.about.value}" for each in violations} == {wrong} - {None}
-    assert not any(explaining(each, (), NEWEST) for each in violations)
+    assert not any(resembling(each, (), NEWEST) for each in violations)
 
 
 def test_several_gres_on_several_sockets_need_no_cpu_on_each(judged):
@@ -121,7 +124,7 @@ def test_fixed_set_has_every_legal_pair_of_options():
             for pair in map(" ".join, itertools.product(*factors)):
                 both = combinations.operation(pair)
                 wanted = {word.partition("=")[0] for word in words(both)}
-                is_legal = demand.is_legal(both.step or both.request)
+                is_legal = fits.is_legal(both.step or both.request)
                 if is_legal and not any(wanted <= row for row in names):
                     missing.add(pair)
 

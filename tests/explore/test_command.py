@@ -52,7 +52,7 @@ def test_finding_in_a_twin_is_1_and_is_written_out(explore, tmp_path):
     result = explore("--like", ".", move=HALF_OF_THE_LARGER)
 
     assert result.exit_code == 1, result.output
-    assert "share-exceeds-gpu (known defect)" in result.output
+    assert "share-exceeds-gpu (like a known defect)" in result.output
     written = {path.name for path in (tmp_path / "atf-findings/share-exceeds-gpu").iterdir()}
     assert written == {"repeat.sh", "slurm.conf", "gres.conf", "timeline.txt"}
 

@@ -4,16 +4,16 @@ import itertools
 
 import pytest
 
-from atf.cluster.inventory import Inventory
 from atf.cluster.node import Node
 from atf.cluster.request import Request
 from atf.conf.gresconf import GresConf
 from atf.explore.events import Event
 from atf.explore.operations import Operation, Verb
 from atf.explore.symptoms import symptom_of
+from atf.judge import judge
 from atf.rules import counts, fits, queue
-from atf.rules.history import Hold
-from atf.rules.holds import judge
+from atf.rules.history import History, Hold, Refusal
+from atf.rules.holds import violations
 from atf.rules.view import View
 from atf.slurm.gres import Allocation
 from atf.slurm.records import JobRecord, NodeRecord
@@ -51,13 +51,13 @@ def step(parent, devices, **options):
     return Hold("A.1", parent.node, request, [view], parent.allocation, parent, next(CLOCK))
 
 
-def name_of(violations, version, ended=()):
-    event = Event(Operation(Verb.ALLOCATE), 0, violations=list(violations), ended=ended)
+def name_of(broken, version, ended=()):
+    event = Event(Operation(Verb.ALLOCATE), 0, violations=list(broken), ended=ended)
     return symptom_of(event, version).name
 
 
 def refusal(node, **options):
-    return list(fits.job_fits("A", Request.of(**options), {"n1": node}, "busy"))
+    return list(fits.violations(Refusal("A", Request.of(**options), "busy", True, [node])))
 
 
 @pytest.mark.parametrize(
@@ -78,25 +78,22 @@ def test_refusal_is_wrong_only_if_the_request_plainly_fits(node_of, options, is_
     assert bool(refusal(node_of("gpu:a:2,gpu:b:1,mps:300"), **options)) == is_due
 
 
-@pytest.mark.parametrize(
-    ("partition", "count"),
-    [({"MaxCPUsPerNode": "UNLIMITED", "JobDefaults": "(null)"}, 1), ({"MaxCPUsPerNode": "2"}, 0)],
-)
-def test_limit_of_a_site_excuses_a_refusal(node_of, partition, count):
-    inventory = Inventory(NEW, {}, {"gpu": partition}, {"n1": node_of("gpu:2")})
-    assert len(fits.unlimited_nodes(inventory)) == count
+@pytest.mark.parametrize(("cpus", "is_due"), [(2, True), (3, False)])
+def test_refusal_beyond_a_limit_of_the_site_is_right(cpus, is_due):
+    node = Node(record("gpu:2"), {"maxcpuspernode": "2"})
+    assert bool(refusal(node, gres="gpu:1", cpus=cpus)) == is_due
 
 
 def test_step_is_due_in_an_idle_job_only(node_of):
     parent = job(node_of("gpu:2"), "gpu:2", "gpu:2(IDX:0-1)")
 
-    def is_due(gres, rivals):
-        asked = Request.of(gres=gres, nodes=1)
-        return bool(list(fits.step_fits("A.2", asked, [parent], rivals, "it waits")))
+    def is_due(gres, was_alone):
+        asked = Refusal("A.2", Request.of(gres=gres, nodes=1), "it waits", was_alone, job=[parent])
+        return bool(judge(History(refusals=[asked])).violations)
 
-    assert is_due("gpu:2", [])
-    assert not is_due("gpu:3", [])
-    assert not is_due("gpu:2", [step(parent, "0", gres="gpu:1")])
+    assert is_due("gpu:2", True)
+    assert not is_due("gpu:3", True)
+    assert not is_due("gpu:2", False)
 
 
 @pytest.mark.parametrize(
@@ -105,7 +102,7 @@ def test_step_is_due_in_an_idle_job_only(node_of):
 )
 def test_step_inherits_all_or_gets_none(node_of, devices, gres, is_wrong):
     parent = job(node_of("gpu:2"), "gpu:2", "gpu:2(IDX:0-1)")
-    assert bool(judge([parent, step(parent, devices, gres=gres)])) == is_wrong
+    assert bool(violations([parent, step(parent, devices, gres=gres)])) == is_wrong
 
 
 @pytest.mark.parametrize(
@@ -135,7 +132,7 @@ def test_job_keeps_its_devices(node_of):
 def test_double_grant_is_known_in_its_own_order_and_version_only(node_of):
     def holds(node, *order):
         given = {"mps:10": "mps:10(IDX:0)", "gpu:1": "gpu:1(IDX:0)"}
-        return judge([job(node, asked, given[asked]) for asked in order])
+        return violations([job(node, asked, given[asked]) for asked in order])
 
     untyped, typed = node_of("gpu:1,mps:100"), node_of("gpu:a:1,mps:100")
     assert name_of(holds(untyped, "mps:10", "gpu:1"), OLD) == "shared-gpu-granted-whole"
@@ -144,7 +141,7 @@ def test_double_grant_is_known_in_its_own_order_and_version_only(node_of):
     assert name_of(holds(typed, "mps:10", "gpu:1"), OLD) == "gpu-job-whole-and-shared"
 
     gone, stays = (job(typed, "mps:10", "mps:10(IDX:0)") for _ in "ab")
-    broken = judge([stays, job(typed, "gpu:1", "gpu:1(IDX:0)")])
+    broken = violations([stays, job(typed, "gpu:1", "gpu:1(IDX:0)")])
     gone.end = stays.start + 0.5
     assert name_of(broken, OLD, [gone]) == "first-sharer-frees-gpu"
     gone.end = stays.start - 0.5
@@ -162,12 +159,12 @@ def test_double_grant_is_known_in_its_own_order_and_version_only(node_of):
 def test_overfilling_is_known_only_where_the_even_split_explains_it(node_of, gpus, count, name):
     type_ = "Type=a" * ("a" in gpus)
     node = node_of(f"{gpus},mps:400", f"Name=gpu {type_} File=/dev/g[0-1]", *UNEVEN)
-    assert name_of(judge([job(node, f"mps:{count}", f"mps:{count}(IDX:0)")]), NEW) == name
+    assert name_of(violations([job(node, f"mps:{count}", f"mps:{count}(IDX:0)")]), NEW) == name
 
 
 def test_known_defect_does_not_cover_another_violation_beside_it(node_of):
     node = node_of("gpu:2,mps:400", "Name=gpu File=/dev/g[0-1]", *UNEVEN)
-    assert name_of(judge([job(node, "mps:140", "mps:150(IDX:0)")]), NEW) == "mps-job-grant"
+    assert name_of(violations([job(node, "mps:140", "mps:150(IDX:0)")]), NEW) == "mps-job-grant"
 
 
 def test_refusals_are_told_apart(node_of):
@@ -205,7 +202,10 @@ def test_what_a_restart_forgets(node_of, gres, before, after, name):
 def test_lost_gpu_is_known_only_if_it_is_the_remote_one(node_of, cpus, sees, overlap, name):
     node = node_of("gpu:2", "Name=gpu File=/dev/g0 Cores=0-3", "Name=gpu File=/dev/g1 Cores=4-7")
     parent = job(node, "gpu:2", "gpu:2(IDX:0-1)", cpus)
-    assert name_of(judge([parent, step(parent, sees, gres="gpu:2", overlap=overlap)]), OLD) == name
+    assert (
+        name_of(violations([parent, step(parent, sees, gres="gpu:2", overlap=overlap)]), OLD)
+        == name
+    )
 
 
 def test_step_of_an_exclusive_job_inherits_the_shares_that_were_asked_for(node_of):
@@ -214,7 +214,7 @@ def test_step_of_an_exclusive_job_inherits_the_shares_that_were_asked_for(node_o
     def rules_broken(shards):
         child = step(parent, "0")
         child.views[0].env["SLURM_SHARDS_ON_NODE"] = shards
-        return [violation.rule for violation in judge([parent, child])]
+        return [violation.rule for violation in violations([parent, child])]
 
     assert (rules_broken("1"), rules_broken("2")) == ([], ["variables"])
 

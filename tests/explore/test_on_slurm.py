@@ -54,7 +54,7 @@ def test_seeded_run_finds_nothing_but_known_defects():
 
     assert (tally.troubles, tally.layouts, tally.scenarios) == ([], 3, 6)
     assert {Verb.ALLOCATE, Verb.CANCEL, Verb.START_STEP} <= set(tally.operations)
-    unexplained = [each for each in tally.findings.values() if each.label != "known defect"]
+    unexplained = [each for each in tally.findings.values() if each.label != "like a known defect"]
     assert list(map(bugreport.timeline, unexplained)) == []
 
 
@@ -69,7 +69,7 @@ def test_violation_is_shrunk_confirmed_and_repeated_by_its_script(operations, tm
 
     finding = work_out(sighting, [], lambda: True)
 
-    assert (finding.symptom.name, finding.label) == ("share-exceeds-gpu", "known defect")
+    assert (finding.symptom.name, finding.label) == ("share-exceeds-gpu", "like a known defect")
     assert finding.layout == Generated("gpu:2,mps:400", split=(100, 300))
     assert str(finding.timeline[0].operation) == "allocate A --gres=mps:150"
     folder = bugreport.write(finding, tmp_path / "it's here")
@@ -100,7 +100,7 @@ def test_every_kind_of_operation_is_performed_and_scripted(operations, tmp_path)
         files = standalone.configuration(slurm.sandbox)
 
     assert [event.operation for event in events] == scenario
-    assert events[-1].violations == []
+    assert not events[-1].violations
     assert [event.operation.name for event in events if event.refusal] == ["A.2", "B"]
     assert (len(events[-3].jobs), events[-2].allocations[0].gpus) == (2, (0, 1))
     assert "PERCENTAGE=60" in events[4].told[0]
@@ -125,7 +125,7 @@ def test_jobs_that_contend_are_performed_and_scripted(operations, tmp_path):
         log = (slurm.sandbox.path / "log/slurmctld.log").read_text()
 
     assert [event.operation for event in events] == scenario
-    assert events[-1].violations == []
+    assert not events[-1].violations
     assert [(event.jobs, sorted(event.given)) for event in events[2:]] == [
         (["A"], ["B", "C"]),
         ([], ["D2"]),
@@ -152,7 +152,7 @@ def test_refusal_of_what_fits_is_a_violation(operations):
 
 def test_violation_that_does_not_repeat_is_unconfirmed(monkeypatch, tmp_path):
     once = [[Violation(Rule.GRANT, "seen once", ())]]
-    monkeypatch.setattr(driver, "judge", lambda holds: once.pop() if once else [])
+    monkeypatch.setattr("atf.judge._violations", lambda history: once.pop() if once else [])
 
     (finding,) = Search().run([ONE_GPU], NO_LIMIT).findings.values()
 

@@ -1,4 +1,4 @@
-"""What `require_*` builds. Each test has a sandbox of its own wishes."""
+"""What `require_*` builds. Each test has a sandbox of its own required."""
 
 from pathlib import Path
 
@@ -6,22 +6,22 @@ import pytest
 
 import atf
 from atf.functions import context
-from atf.functions.wishes import Wishes
+from atf.functions.required import Requirements
 
 VERSION, USER = atf.get_version(), atf.properties["test-user"]  # tests ask at import
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
-def no_wishes():
-    context.current().wishes = Wishes(have_changed=True)
+def no_required():
+    context.current().required = Requirements(have_changed=True)
 
 
 def test_commands_may_prepare_files_before_there_is_a_sandbox():
-    before = context.current().wishes.have_changed
+    before = context.current().required.have_changed
     atf.run_command(f"touch {atf.module_tmp_path}/gpu{{1,2,3}}", fatal=True)
     assert before
-    assert context.current().wishes.have_changed, "a sandbox was built"
+    assert context.current().required.have_changed, "a sandbox was built"
 
     files = f"{atf.module_tmp_path}/gpu[1-3]"
     atf.require_config_parameter("Name", {"gpu": {"File": files}}, source="gres")
@@ -56,7 +56,7 @@ def test_topology_is_known_before_the_start(pairs, line):
 
     (node,) = atf.get_nodes(live=False, quiet=True).values()
     assert (node["CPUs"], node["Sockets"], node["CoresPerSocket"], node["ThreadsPerCore"]) == line
-    assert context.current().wishes.have_changed, "a sandbox was built"
+    assert context.current().required.have_changed, "a sandbox was built"
 
 
 def test_gres_conf_as_text_and_more_keys_of_a_node():
@@ -115,9 +115,9 @@ def test_properties_hold_from_before_the_start_and_a_restart_reads_the_files():
     ],
 )
 def test_each_way_to_ask_for_a_database(call):
-    assert not context.current().wishes.shape({}).has_database
+    assert not context.current().required.shape({}).has_database
     call()
-    assert context.current().wishes.shape({}).has_database
+    assert context.current().required.shape({}).has_database
 
 
 def skips(*args, **options):

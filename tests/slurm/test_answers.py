@@ -10,6 +10,7 @@ from tests import harness
 NO_NODE = (
     "sbatch: error: Batch job submission failed: Requested node configuration is not available"
 )
+JOB = "sbatch: error: Batch job submission failed:"
 STEP = "srun: error: Unable to create step for job 7:"
 CHATTER = "sbatch: your default account is used; the Prolog may be slow; Connection refused by LDAP"
 
@@ -31,6 +32,13 @@ CHATTER = "sbatch: your default account is used; the Prolog may be slow; Connect
         ("srun: error: Task launch for StepId=7.0 failed: Socket timed out", AnswerKind.FAILED),
         ("srun: error: n1: task 0: Segmentation fault", AnswerKind.FAILED),
         ("srun: error: Invalid job id specified", AnswerKind.FAILED),
+        (f"{JOB} Controller is in standby mode, try a different one", AnswerKind.NOT_ANSWERED),
+        (f"{JOB} MaxJobCount limit reached", AnswerKind.NOT_ANSWERED),
+        (f"{JOB} System submissions disabled", AnswerKind.FAILED),
+        (f"{JOB} I/O error writing script/environment to file", AnswerKind.FAILED),
+        (f"{STEP} Error generating job credential", AnswerKind.FAILED),
+        (f"{JOB} Words of a later release", AnswerKind.FAILED),
+        ("srun: error: Invalid X\nsalloc: Relinquishing job 7", AnswerKind.REFUSED),
         ("", AnswerKind.FAILED),
     ],
 )  # fmt: skip

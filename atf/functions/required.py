@@ -10,7 +10,7 @@ from atf.cluster.inventory import Inventory
 from atf.cluster.node import Node
 from atf.cluster.shape import SLURMDBD, NodeShape, Shape
 from atf.errors import BadInput
-from atf.functions.gres_conf import WishedGres, with_stand_ins
+from atf.functions.gres_conf import RequiredGres, with_stand_ins
 from atf.slurm.gres import parse_gres, total
 
 _NUMBERS = ("cpus", "cores", "sockets", "corespersocket", "threadspercore", "realmemory")
@@ -20,11 +20,11 @@ _NEED_A_DATABASE = ("accountingstoragetres", "accountingstorageenforce")
 
 
 @dataclass
-class Wishes:
+class Requirements:
     settings: dict[str, str] = field(default_factory=dict)
     """slurm.conf, with keys in lower case."""
     files: dict[str, str] = field(default_factory=dict)
-    gres: WishedGres = field(default_factory=WishedGres)
+    gres: RequiredGres = field(default_factory=RequiredGres)
     count: int = 0
     numbers: dict[str, int] = field(default_factory=dict)
     """The least that a node must have."""
@@ -52,7 +52,7 @@ class Wishes:
         files = {**self.files, **more_files}
         gres_conf = self.gres
         if "gres.conf" in files:
-            gres_conf = WishedGres({"": files["gres.conf"]}, is_whole=True)
+            gres_conf = RequiredGres({"": files["gres.conf"]}, is_whole=True)
         node = self._node(gres_conf)
         files["gres.conf"] = gres_conf.text(node.gres)
         settings = dict(self.settings)
@@ -87,14 +87,14 @@ class Wishes:
     def unsuitable(self, inventory: Inventory) -> list[str]:
         return [name for name, node in inventory.nodes.items() if not self.suits(node)]
 
-    def _node(self, gres_conf: WishedGres) -> NodeShape:
+    def _node(self, gres_conf: RequiredGres) -> NodeShape:
         usual, given = NodeShape(), self.numbers.get
         sockets, threads = given("sockets", 1), given("threadspercore", 1)
         cores = max(given("cores", 0), sockets * given("corespersocket", 0))
         cpus = max(given("cpus", 0), cores * threads) or usual.cpus
         return NodeShape(
             count=self.count or usual.count,
-            gres=self.lists.get("gres") or gres_conf.of_each_node() or usual.gres,
+            gres=self.lists.get("gres") or gres_conf.of_each_node(),
             cpus=math.ceil(cpus / (sockets * threads)) * sockets * threads,
             sockets=sockets,
             threads=threads,

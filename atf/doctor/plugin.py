@@ -1,1 +1,0 @@
-"""Its work is in atf/report/findings.py."""
