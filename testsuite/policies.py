@@ -2,10 +2,10 @@
 
 from atf import CouldNotCheck, NotApplicable, Wrong
 from atf.cluster import fit
-from atf.cluster.inventory import nodes_in
 from atf.cluster.plan import held
 from atf.cluster.plan.accounting import Accounting
 from atf.cluster.request import SITES_CHOICE, Request
+from atf.cluster.survey import nodes_in
 from atf.slurm import queries
 from atf.slurm.answers import AnswerKind
 from atf.slurm.options import GRES_COUNTS

@@ -8,11 +8,12 @@ import re
 import pytest
 
 from atf import NotApplicable, Wrong
-from atf.cluster.inventory import kinds, nodes_in
+from atf.cluster.inventory import kinds
 from atf.cluster.plan import held
 from atf.cluster.plan.accounting import Accounting
 from atf.cluster.request import Request
 from atf.cluster.route import Form
+from atf.cluster.survey import nodes_in
 from atf.conf.siteconf import locate
 from atf.slurm.answers import AnswerKind
 

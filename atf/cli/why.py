@@ -10,7 +10,7 @@ from dataclasses import replace
 import click
 
 from atf.cluster import attached
-from atf.cluster.inventory import nodes_in
+from atf.cluster.survey import nodes_in
 from atf.conf.conffile import printable
 from atf.errors import BadInput, CouldNotCheck
 from atf.slurm import past, queries, usage

@@ -7,15 +7,17 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TYPE_CHECKING
 
-from atf.conf.gresconf import GresConf, GresLine
-from atf.conf.siteconf import declared_gres
 from atf.errors import NotApplicable
 from atf.slurm.environment import DEVICE_VARIABLES
 from atf.slurm.gres import SHARED, Gres, total
 from atf.slurm.records import NodeRecord
 from atf.slurm.releases import NEWEST, allocates_sockets, supports
 from atf.slurm.version import Version
+
+if TYPE_CHECKING:
+    from atf.conf.gresconf import GresConf, GresLine
 
 _WHOLE_NODES = (("OverSubscribe", "EXCLUSIVE"), ("Exclusive", "NODE"), ("Exclusive", "TOPO"))
 
@@ -165,6 +167,8 @@ class Node:
         """All but GPUs and their shares. Empty where it is unknown which are `no_consume`."""
         gres = self.record.gres
         if not self.supports("no_consume in node records"):
+            from atf.conf.siteconf import declared_gres
+
             gres = declared_gres(self.config, self.name)
         return [item for item in gres if item.name not in ("gpu", *SHARED)]
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar
 
-from atf.cluster.inventory import Inventory, survey
+from atf.cluster.inventory import Inventory
 from atf.cluster.node import Node
 from atf.cluster.polling import Patience
 from atf.cluster.request import MEMORY_OPTIONS, SITES_CHOICE, Request
@@ -164,8 +164,8 @@ class Provider(abc.ABC):
                 options["exclude"] = hostlist.compress(list(dict.fromkeys(unwanted)))
         return options
 
-    def _survey(self) -> Inventory:
-        return survey(self.slurm, self.site)
+    @abc.abstractmethod
+    def _survey(self) -> Inventory: ...
 
     @abc.abstractmethod
     def _open(self, cleanup: contextlib.ExitStack) -> None:

@@ -17,7 +17,7 @@ from atf.sandbox.keeper import Keeper
 from atf.sandbox.network import Network, is_listening
 from atf.sandbox.programs import Prefix, Programs
 from atf.slurm import queries
-from atf.slurm.commands import Slurm
+from atf.slurm.commands import Slurm, user_name
 from atf.slurm.environment import CONNECTION, scrubbed
 from atf.slurm.records import NodeRecord
 
@@ -137,7 +137,7 @@ class Control:
     def _make_accounts(self) -> None:
         self.slurm.query("scontrol", "show", "config")  # by now it has told the database its TRES
         for line in self._shape.accounts:
-            words = shlex.split(line.replace("{user}", files.user_name()))
+            words = shlex.split(line.replace("{user}", user_name()))
             if not (result := self.slurm.run(["sacctmgr", "--immediate", *words])).ok:
                 raise CouldNotCheck(str(result))
         # slurmdbd tells a running controller in its own time. A new one asks for everything.

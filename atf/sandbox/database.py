@@ -14,6 +14,7 @@ from atf.sandbox.keeper import Keeper
 from atf.sandbox.network import Network, is_listening
 from atf.sandbox.programs import Programs
 from atf.slurm import releases
+from atf.slurm.commands import user_name
 
 _PLUGIN = "accounting_storage_mysql.so"
 # The data is thrown away, so nothing is spent on keeping it through a crash.
@@ -59,7 +60,7 @@ class Database:
             "datadir": folder / "database",
             "tmpdir": folder / "database",
             "pid-file": folder / "mariadb.pid",
-            "user": files.user_name(),
+            "user": user_name(),
         }
         options = (f"--{name}={value}" for name, value in places.items())
         return [str(self.mariadbd), "--no-defaults", *options, *_THROWAWAY]

@@ -7,9 +7,7 @@ import tempfile
 from pathlib import Path
 
 from atf.errors import CouldNotCheck
-from atf.sandbox.cache import ACCOUNTING as ACCOUNTING
-from atf.sandbox.cache import DEBIAN_RELEASES, SLURM, Bundle, or_default, say
-from atf.sandbox.cache import cache_folder as cache_folder
+from atf.sandbox.cache import DEBIAN_RELEASES, SLURM, Bundle, cache_folder, or_default, say
 
 
 def fetch(bundle: Bundle = SLURM, series: str | None = None) -> Path:

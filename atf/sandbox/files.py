@@ -13,7 +13,7 @@ from atf.errors import BadInput
 from atf.sandbox.network import Network
 from atf.sandbox.programs import Programs
 from atf.slurm import hostlist, releases
-from atf.slurm.commands import user_name as user_name
+from atf.slurm.commands import user_name
 from atf.slurm.gres import parse_gres
 from atf.slurm.version import Version
 

@@ -16,6 +16,7 @@ from atf.cluster.node import Node
 from atf.cluster.provider import Provider
 from atf.cluster.shape import Shape
 from atf.cluster.site import Site
+from atf.cluster.survey import survey
 from atf.cluster.workspace import Workspace
 from atf.errors import CouldNotCheck
 from atf.sandbox import files, network, programs
@@ -71,6 +72,9 @@ class Sandbox(Provider):
         self.control = Control(self.path, self.shape, used, ports, self.keeper, self._forget)
         self.slurm = self.control.slurm
         self.remember(self.control.start())
+
+    def _survey(self) -> Inventory:
+        return survey(self.slurm, self.site)
 
     def _forget(self) -> None:
         self.remember({})

@@ -11,12 +11,12 @@ from dataclasses import replace
 from functools import cached_property
 
 from atf.cluster import attached
-from atf.cluster.inventory import nodes_in
 from atf.cluster.limits import minutes
 from atf.cluster.node import Node
 from atf.cluster.provider import Provider
 from atf.cluster.request import SITES_CHOICE
 from atf.cluster.site import Site
+from atf.cluster.survey import nodes_in
 from atf.conf.siteconf import SiteConf
 from atf.errors import CouldNotCheck, Wrong
 from atf.sandbox import twin_nodes

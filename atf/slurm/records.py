@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -49,7 +50,8 @@ def parse_fields(text: str) -> dict[str, str]:
         for key, following in zip(keys, [*keys[1:], None], strict=False):
             free = key[1] in _FREE_TEXT or line.startswith("Reason=")
             value = line[key.end() : None if free or not following else following.start()]
-            fields.setdefault(key[1], value.strip().replace(NEWLINE, "\n"))
+            # Interned, since thousands of nodes say the same.
+            fields.setdefault(sys.intern(key[1]), sys.intern(value.strip().replace(NEWLINE, "\n")))
             if free:
                 break
     return fields

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from atf.cluster.inventory import Inventory, kinds, survey
+from atf.cluster.inventory import Inventory, kinds
 from atf.cluster.left_out import LeftOut, Obstacle
 from atf.cluster.node import Node
 from atf.cluster.plan.guard import CURES, Guard
 from atf.cluster.plan.routing import Planner
 from atf.cluster.route import Form
 from atf.cluster.site import Site
+from atf.cluster.survey import survey
 from atf.errors import CannotRun
 from atf.slurm import hostlist
 from atf.slurm.commands import Slurm
