@@ -191,10 +191,7 @@ class JobGroup:
                 holder.leave(Phase.ENDED)
 
     def _states(self, jobs: Iterable[Job]) -> dict[str, str]:
-        # The id of an array or a heterogeneous job stands for all of its parts.
-        whole = dict.fromkeys(job.id.replace("+", "_").partition("_")[0] for job in jobs)
-        filters = ["--states=all", f"--jobs={','.join(whole)}"]
-        return {row.id: row.state for row in queries.queue(self.slurm, *filters)} if whole else {}
+        return queries.states(self.slurm, [job.id for job in jobs])
 
     def _node_trouble(self) -> str | None:
         records = self.provider.look_at(self._used, anew=True).values()

@@ -23,6 +23,8 @@ from atf.slurm.records import (
 )
 
 _NO_SUCH_JOB = "Invalid job id"
+# Without --local, each question about jobs is preceded by one about the federation.
+_SCONTROL = ("scontrol", "--all", "--local")
 # Names, comments and paths may hold any text, but hardly this.
 _SEPARATOR = f"|{secrets.token_hex(6)}|"
 _HAS_FREE_TEXT = re.compile(r"\n   (Reason|Comment|Extra)=")
@@ -89,6 +91,17 @@ def waiting(slurm: Slurm, *filters: str) -> list[WaitingRow]:
     return [WaitingRow(*("" if at in ("(null)", "N/A") else at for at in row)) for row in rows]
 
 
+def states(slurm: Slurm, ids: Collection[str]) -> dict[str, str]:
+    """The states of our own jobs, by their ids as squeue shows them."""
+    # The id of an array or a heterogeneous job stands for all of its parts.
+    whole = list(dict.fromkeys(re.split(r"[_+]", each)[0] for each in ids))
+    if len(whole) == 1 and whole[0] in ids:  # one request, where squeue makes two
+        text = slurm.query(*_SCONTROL, "show", "job", whole[0], absent=_NO_SUCH_JOB)
+        return {record.label: record.state for record in JobRecord.parse_all(text)}
+    rows = queue(slurm, "--states=all", f"--jobs={','.join(whole)}") if whole else []
+    return {row.id: row.state for row in rows}
+
+
 def batch_hosts(slurm: Slurm, ids: Iterable[str]) -> dict[str, str]:
     """Where each job's script runs; empty until it does. Jobs that have ended are left out."""
     rows = _listed(slurm, "iTB", "--states=pending,configuring,running", f"--jobs={','.join(ids)}")
@@ -97,7 +110,7 @@ def batch_hosts(slurm: Slurm, ids: Iterable[str]) -> dict[str, str]:
 
 def _listed(slurm: Slurm, columns: str, *options: str) -> list[list[str]]:
     layout = _SEPARATOR.join(["", *(f"%{letter}" for letter in columns), ""])
-    argv = ["squeue", "--all", "--noheader", f"--format={layout}", *options]
+    argv = ["squeue", "--all", "--local", "--noheader", f"--format={layout}", *options]
     pieces = slurm.query(*argv, absent=_NO_SUCH_JOB).split(_SEPARATOR)
     starts = range(1, len(pieces) - len(columns), len(columns) + 1)
     return [pieces[start : start + len(columns)] for start in starts]
@@ -109,7 +122,7 @@ def jobs(slurm: Slurm, job_id: str | None = None, *, own: bool = False) -> list[
     Unless we wrote the jobs' names and comments, squeue tells where these end.
     """
     which = [job_id] if job_id else []
-    text = slurm.query("scontrol", "--all", "--details", "show", "job", *which, absent=_NO_SUCH_JOB)
+    text = slurm.query(*_SCONTROL, "--details", "show", "job", *which, absent=_NO_SUCH_JOB)
     if not own and ("Comment=" in text or text.count("\n   UserId=") > 1):
         rows = queue(slurm, "--states=all", *(f"--jobs={each}" for each in which))
         said = {f"JobName={row.name}" for row in rows} | {f"Comment={row.comment}" for row in rows}
@@ -123,7 +136,7 @@ def jobs(slurm: Slurm, job_id: str | None = None, *, own: bool = False) -> list[
 
 def jobs_named(slurm: Slurm, names: Collection[str]) -> dict[str, JobRecord]:
     """From one listing of all jobs, the records of those that alone have one of these names."""
-    text = slurm.query("scontrol", "--all", "--details", "show", "job")
+    text = slurm.query(*_SCONTROL, "--details", "show", "job")
     found = re.findall(r"^(JobId=\d+ JobName=(\S+)\n(?:   .*\n)+)", text, re.MULTILINE)
     count = Counter(name for _, name in found)
     ours = ((name, text) for text, name in found if name in names and count[name] == 1)
@@ -160,7 +173,7 @@ def nodes(slurm: Slurm, names: Iterable[str] | None = None) -> dict[str, NodeRec
 
 def _show_nodes(slurm: Slurm, names: list[str] | None) -> str:
     which = [hostlist.compress(names)] if names else []
-    return slurm.query("scontrol", "--all", "--details", "show", "node", *which, absent="not found")
+    return slurm.query(*_SCONTROL, "--details", "show", "node", *which, absent="not found")
 
 
 def partitions(slurm: Slurm) -> dict[str, dict[str, str]]:
