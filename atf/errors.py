@@ -49,6 +49,10 @@ class NotAnswered(CouldNotCheck):
     """One command got no answer from the controller, which may have obeyed it all the same."""
 
 
+class LaunchBroke(CouldNotCheck):
+    """A job or step was neither refused nor run."""
+
+
 class WorkFolderUnseen(CouldNotCheck):
     """A node cannot use the run's folder."""
 

@@ -17,6 +17,7 @@ from atf.slurm.releases import backfill_interval
 from atf.waits.reasons import HOPELESS, is_about_resources
 
 from .findings import Findings
+from .launches import Launches
 from .support import all_gpus
 
 # Jobs that begin close together share one query. None waits longer than this for the others.
@@ -37,7 +38,7 @@ class Rounds(Findings):
     def __init__(self, cluster, *, only_free):
         super().__init__(cluster)
         self._cluster, self.only_free = cluster, only_free
-        self._portions = {}
+        self._portions, self._launches = {}, Launches()
         self._ended = set()  # the jobs that need no further look
         self._unsent, self._waiting, self._active, self._asked = {}, {}, {}, {}
         self._is_at_limit = False  # of the jobs that the site lets one user have
@@ -64,7 +65,7 @@ class Rounds(Findings):
             if self._submit():
                 news, poll = time.monotonic(), None
             for node, job in self._waiting.items():
-                if node not in reported and job.has_run:
+                if node not in reported and self._launches.has_reported(job):
                     reported[node] = news = time.monotonic()
                     poll = None
             now = time.monotonic()
@@ -82,6 +83,10 @@ class Rounds(Findings):
                 break
         any(self._give_way(forget) for _ in ticks(_ENDING_SECONDS, first=0.1, longest=0.5))
         self._ended.update(self._cluster.group.jobs)
+
+    def judge_launches(self):
+        for node, complaint in self._launches.complaints().items():
+            self.blame(node, [], complaint)
 
     def _submit(self):
         """Sends the next few jobs. False if it sent none."""
@@ -109,6 +114,7 @@ class Rounds(Findings):
                 self.could_not_check(node, harms[job.id])
             else:
                 self._waiting[node] = job
+                self._launches.sent(job)
         return bool(jobs)
 
     def _next_nodes(self):
@@ -143,6 +149,7 @@ class Rounds(Findings):
         for node, job in jobs.items():
             with self.visiting(node):
                 self._active[node] = job.started(), look(node, job)
+                self._launches.begun(node, job)
         self._withdraw(job for node, job in jobs.items() if node not in self._active)
 
     def _advance(self):

@@ -206,6 +206,7 @@ def test_every_device_of_every_node_is_given_out_and_shown(
     requests = {n: a_job_of(count, n, in_use[n], cluster) for n, count in wanted.items() if count}
     rounds.visit(requests, look)
 
+    rounds.judge_launches()
     if orphans:
         judge_orphans(cluster, rounds, orphans)
     cluster.history.observed.warnings += risks.odd_ones(cards.looks)

@@ -4,6 +4,7 @@ import contextlib
 
 from atf import CouldNotCheck, NotApplicable
 from atf.cluster.inventory import kinds
+from atf.errors import LaunchBroke
 from atf.jobs import portions
 from atf.jobs.selection import try_a_job
 
@@ -54,7 +55,7 @@ def counts(cluster, records, rounds):
     # The first job shows whether the nodes share the work folder.
     for node in [node for node in found if found[node]][:_TRIES]:
         if not (provider.has_run_a_job or provider.workspace.is_local):
-            with contextlib.suppress(NotApplicable):
+            with contextlib.suppress(NotApplicable, LaunchBroke):  # the visit meets that again
                 try_a_job(provider, node)
     return found
 

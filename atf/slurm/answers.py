@@ -6,7 +6,7 @@ import enum
 import re
 from dataclasses import dataclass
 
-from atf.errors import AtfError, Barred, CouldNotCheck, NotAnswered, Refused, WorkFolderUnseen
+from atf.errors import AtfError, Barred, LaunchBroke, NotAnswered, Refused, WorkFolderUnseen
 
 
 class AnswerKind(enum.Enum):
@@ -74,6 +74,7 @@ _CURES = {
 _SALLOCS_OWN = re.compile(r"salloc: (Relinquishing job|Job allocation \d+ has been revoked)")
 _WORK_FOLDER = re.compile(r"gate\.sh|cannot write in the work folder|couldn't chdir")
 _BROKEN_LAUNCH = re.compile(r"Task launch for|Application launch failed|Job step aborted")
+_SLOW_PROLOG = "\nIf that node's Prolog is slow, make it quicker, or raise BatchStartTimeout."
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,8 @@ class Answer:
                 f"{what} cannot use the work folder on its node. Name one that the nodes can read "
                 f"and write with --atf-workdir. Slurm said: {said}"
             )
-        return CouldNotCheck(f"{what} could not be launched: {said}")
+        hint = _SLOW_PROLOG * bool(re.search("Prolog hung|Task launch.*timed out", said))
+        return LaunchBroke(f"{what} could not be launched: {said}{hint}")
 
 
 def read(stderr: str, *, ok: bool = False) -> Answer:

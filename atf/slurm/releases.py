@@ -82,6 +82,7 @@ RELEASES = (
             "AutoDetect=nvidia",
             "a step's --gpus before its job's --gpus-per-node",
             "upgrades over three releases",
+            "twice the time for a launch",
         ),
     ),
     Release(Version(25, 5, 8)),
@@ -174,6 +175,16 @@ def silent_wait(version: Version, config: Mapping[str, str]) -> float:
 def backfill_interval(config: Mapping[str, str]) -> int:
     interval = re.search(r"bf_interval=(\d+)", config.get("schedulerparameters", ""))
     return int(interval[1] if interval else 30)
+
+
+def launch_timeout(version: Version, config: Mapping[str, str]) -> tuple[int, str]:
+    """For how many seconds srun waits for a node to start its tasks, and by which settings."""
+    names = ("BatchStartTimeout", "MessageTimeout")
+    seconds = {name: int(config.get(name.lower(), "10").split()[0]) for name in names}
+    words = " plus ".join(f"{name}={value}" for name, value in seconds.items())
+    if supports(version, "twice the time for a launch"):
+        return 2 * sum(seconds.values()), f"{words}, twice"
+    return sum(seconds.values()), words
 
 
 def allocates_sockets(select_type_parameters: str) -> bool:

@@ -282,3 +282,16 @@ def test_node_that_is_known_to_be_out_fails_nothing(site_in_use, tmp_path):
 
     assert (status, len(seen["right"])) == (0, 4), output
     assert "n4 was not checked: it is known to be out (new board)" in seen["words"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "slow"), [("Alloc", ["n1"]), ("", ["n1"]), ("Alloc,DeferBatch", [])]
+)
+def test_prolog_that_kills_jobs_of_several_nodes_is_named(tmp_path, flags, slow):
+    settings = {"MessageTimeout": "2", "BatchStartTimeout": "1", "PrologFlags": flags}
+    prolog = '[ "$SLURMD_NODENAME" != n1 ] || /bin/sleep 12'
+    with Sandbox(Shape((NodeShape(3, "gpu:1"),), settings, {"Prolog": prolog})) as site:
+        status, output, seen = run(site, tmp_path, "--atf-every-node", "-k", "every_device")
+
+    assert sorted({*re.findall(r"(n\d): a job took over \d+ s to begin", output)}) == slow, output
+    assert (status, "BatchStartTimeout=1" in output, seen["wrong"]) == (len(slow), bool(slow), [])
