@@ -12,6 +12,7 @@ from tests.harness import ATF, ATTACH, PYTEST, ROOT
 
 SMOKE = [ROOT / "testsuite/test_mps.py", "-m", "smoke"]
 ONE_CHECK = [*SMOKE, "-k", "100_percent"]
+STOPPED = "INCOMPLETE: 1 could not check, 6 not run"
 HOLDS_JOBS = """
 import pathlib, time, atf
 
@@ -103,7 +104,7 @@ def test_what_keeps_every_job_from_running_is_told_up_front(tmp_path, arguments,
     ) as site:
         status, output = run(site, tmp_path, *SMOKE, *arguments)
 
-    assert (status, words in output, "1 error" in output) == (1, True, True), output
+    assert (status, words in output, STOPPED in output) == (1, True, True), output
 
 
 def test_first_job_finds_the_option_that_is_missing(site, tmp_path):
@@ -113,7 +114,7 @@ def test_first_job_finds_the_option_that_is_missing(site, tmp_path):
 
     status, output = run(site, tmp_path, *SMOKE, env=env)
 
-    assert (status, cure in output, "1 error" in output) == (1, True, True), output
+    assert (status, cure in output, STOPPED in output) == (1, True, True), output
 
 
 def test_reservation_decides_the_nodes(site, tmp_path):
@@ -219,7 +220,7 @@ def test_every_node_names_the_bad_node_and_device(tmp_path):
         site.slurm.run(["scontrol", "update", "node=n4", "state=drain", "reason=xid 79"])
         status, output = run(site, tmp_path, *ONE_CHECK, "--atf-every-node")
 
-    assert (status, "2 failed, 2 passed" in output) == (1, True), output
+    assert (status, "FAILED: 1 right, 3 wrong" in output) == (1, True), output
     assert "n4 is IDLE+DRAIN (xid 79" in output
     assert "n2 GPU 1: its task sees [0]" in output
     assert "n1 GPU" not in output

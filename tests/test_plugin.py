@@ -241,7 +241,8 @@ def test_attached_only_a_harmful_defect_fails_and_none_hides_another_fault(tmp_p
     }
     with Sandbox(Shape(scripts=fault)) as sandbox:
         for accepted, due in expected.items():
-            options = [f"--atf-accept-defect={accepted}", "-k", "" if due[2:] else "test_harm"]
+            options = [f"--atf-accept-defect={accepted}"] * bool(accepted)
+            options += ["-k", "" if due[2:] else "test_harm"]
             _, output = run(tmp_path, SEEN, *ATTACH, "-v", *options, env=sandbox.environment)
             assert outcomes(output) == due, output
 

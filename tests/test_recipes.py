@@ -72,8 +72,9 @@ def test_accepting_nodes_leaves_evidence(site, sh, tmp_path):
 
 
 def test_nightly_check_is_silent_until_something_is_new(site, sh, tmp_path):
-    once, night = recipes("docs/clusters.md", "Check every night")
-    assert sh(once) == (0, "")
+    nightly, night = recipes("docs/clusters.md", "Check every night")
+    assert sh(nightly, HOME=str(tmp_path))[0] == 0
+    assert sh(nightly, HOME=str(tmp_path)) == (0, "")
     assert sh(night) == (0, "")
 
     assert site.slurm.run(["salloc", "--no-shell", "--immediate", "-w", "n1", "--gres=gpu:1"]).ok
@@ -94,11 +95,12 @@ def test_nightly_check_is_silent_until_something_is_new(site, sh, tmp_path):
     assert (status, "  n1 GPU 0: not seen right within" in output) == (3, True), output
 
 
-def test_change_and_ticket(site, sh):
+def test_change_and_ticket(site, sh, tmp_path):
     status, output = sh(*recipes("docs/clusters.md", "Change"), "-e")
     assert (status, "0 regressions" in output) == (0, True), output
 
     assert site.slurm.run(["salloc", "--no-shell", "--immediate", "-w", "n1", "-c6"]).ok
     job = site.slurm.query("sbatch", "--parsable", "-w", "n1", "--gres=gpu:1", "--wrap=true")
-    status, output = sh(*recipes("docs/clusters.md", "Answer"), job=job.strip())
-    assert (status, "CPU" in output) == (0, True), output
+    (tmp_path / "job.sh").write_text("#!/bin/sh\n#SBATCH --gres=gpu:2 -n2\nsrun python train.py\n")
+    status, output = sh(*recipes("docs/clusters.md", "Answer"), "-e", job=job.strip())
+    assert (status, "holds 6 CPUs" in output, "The job works." in output) == (0, True, True), output

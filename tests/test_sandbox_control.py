@@ -1,6 +1,5 @@
 """What an administrator can do to a sandbox, its database, and where it all listens."""
 
-import socket
 from pathlib import Path
 
 import psutil
@@ -32,9 +31,12 @@ def listeners(processes):
     }
 
 
-def require_plain_host_name():
+def only_address(sandbox):
+    if (sandbox.path / "bin/srun").exists():  # it has a namespace
+        return "127.0.0.1"
     if network.own_address() is None or network.own_address().startswith("127.0.1."):
         pytest.skip("Slurm cannot be held to one address under this host's name")
+    return network.own_address()
 
 
 def test_job_on_two_nodes_lives_through_every_restart():
@@ -62,13 +64,12 @@ def test_each_node_has_a_munged_of_its_own():
         assert len({each for each in sockets if Path(each.split("=")[2]).is_socket()}) == 2
 
 
-def test_srun_listens_on_the_hosts_address_alone():
-    require_plain_host_name()
+def test_srun_listens_on_one_address_alone():
     with Sandbox() as sandbox, Cluster(sandbox) as cluster:
         cluster.srun(node="n1").started()
         cluster.sbatch(node="n2").step().started()
 
-        address = network.own_address()
+        address = only_address(sandbox)
         names = "slurmctld", "slurmd", "srun"
         assert listeners(processes_of(sandbox)) == {(name, address) for name in names}
 
@@ -101,13 +102,13 @@ def test_database_is_private_serves_an_attached_run_and_goes_with_the_sandbox(tm
         status, output = harness.run([*PYTEST, *ATTACH], tmp_path, sandbox.environment)
         family = processes_of(sandbox)
         names, listening = {each.name() for each in family}, listeners(family)
+        address = only_address(sandbox)
 
     assert (status, "1 passed" in output) == (0, True), output
     assert {"mariadbd", "slurmdbd"} <= names
     assert happens(lambda: not any(map(harness.is_alive, family)), 5)
     assert "mariadbd" not in dict(listening)
-    require_plain_host_name()
-    assert {address for _, address in listening} == {socket.gethostbyname(socket.gethostname())}
+    assert {each for _, each in listening} == {address}
 
 
 @pytest.mark.parametrize(

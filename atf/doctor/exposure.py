@@ -44,6 +44,9 @@ def traits_of_site(site: SiteConf, version: Version) -> dict[Trait, bool]:
 
     return {
         Trait.CR_SOCKET: any(allocates_sockets(it.value("SelectTypeParameters")) for it in records),
+        Trait.MULTIPLE_SHARING: (
+            Trait.MULTIPLE_SHARING.value in conf.value("SelectTypeParameters").upper()
+        ),
         Trait.SEVERAL_NODES: sum(len(group.names) for group in groups) > 1,
         Trait.UNLIKE_NODES: len({group.promised("gpu") for group in groups}) > 1,
         Trait.MAX_MEM_PER_CPU: is_set("MaxMemPerCPU"),

@@ -33,7 +33,6 @@ class Trial:
     provider: Provider | None = None
     """The function API sets it to its module's, which the fixtures then use too."""
     history: History = field(default_factory=History)
-    commands: list[str] = field(default_factory=list)
     doubt: str | None = None
     """Such as a command that timed out. If the test then fails, that proves nothing."""
     cluster: Cluster | None = None

@@ -51,7 +51,7 @@ def gather(
             gpus = evidence.wrong_gpus if mark is model.Mark.WRONG else evidence.gpus_in_doubt
             gpus.setdefault(node, []).append(gpu)
     trial = trial_of(item)
-    evidence.commands += trial.commands
+    evidence.commands += trial.history.commands[:_MOST_KEPT]
     if cluster := trial.cluster:
         holds = cluster.history.holds
         blamed = {*cluster.history.observed.blamed, *evidence.wrong_gpus, *evidence.gpus_in_doubt}
@@ -61,7 +61,6 @@ def gather(
         evidence.was_refused |= bool(has_no_job and cluster.history.commands)
         nodes = [*trial.nodes, *(hold.node for hold in holds)]
         evidence.nodes = list(dict.fromkeys([*map(str, nodes), *evidence.blamed]))
-        evidence.commands += cluster.history.commands[:_MOST_KEPT]
         jobs = [job for job in cluster.group.jobs if job.last_record]
         if len(holds) > _MOST_KEPT:
             holds = sorted(holds, key=lambda hold: hold.node.name not in blamed)[:_MOST_KEPT]

@@ -14,7 +14,7 @@ from atf.cluster.shape import Shape
 from atf.errors import BadInput, CouldNotCheck
 from atf.sandbox import files, programs
 from atf.sandbox.keeper import Keeper
-from atf.sandbox.network import Network, is_listening
+from atf.sandbox.network import Network, entering, is_listening
 from atf.sandbox.programs import Prefix, Programs
 from atf.slurm import queries
 from atf.slurm.commands import Slurm, user_name
@@ -58,7 +58,7 @@ class Control:
         # Most builds refuse a credential that their munged has seen, even for another node.
         self._munge = {node: f"munged-{at}" for at, node in enumerate(self._nodes[1:], 2)}
         self._inherited = {k: v for k, v in scrubbed(os.environ).items() if k not in CONNECTION}
-        self.slurm = Slurm(self._environment("commands", first), on_start=keeper.watch)
+        self.slurm = Slurm(self._for_commands(first), on_start=keeper.watch)
 
     def start(self) -> dict[str, NodeRecord]:
         """Starts all daemons for the first time, and returns the nodes as they registered."""
@@ -113,7 +113,7 @@ class Control:
 
     def use_commands(self, prefix: Prefix) -> None:
         """From now on, sbatch and the other commands are those of another release."""
-        self.slurm.environment = self._environment("commands", self._at(prefix))
+        self.slurm.environment = self._for_commands(self._at(prefix))
 
     def wait_until_registered(self) -> dict[str, NodeRecord]:
         """Waits until each node has reported to this controller, and returns their records.
@@ -159,8 +159,9 @@ class Control:
             self._start(name, "slurmd", ["-D", "-N", name, "-d", stepd, *flags], own)
         for name, pid_file in pid_files.items():  # cheaper to look for than to ask the controller
             self._keeper.wait_for(name, "start", pid_file.exists)
-            # Jobs read their node's file, and their srun must not listen as slurmd does.
-            self._environment(name, self._programs[name], self._own_munge(name))
+            if not self._network.loopback:
+                # Jobs read their node's file, and their srun must not listen as slurmd does.
+                self._environment(name, self._programs[name], self._own_munge(name))
 
     def _own_munge(self, node: str) -> dict[str, str]:
         name = self._munge.get(node)
@@ -173,7 +174,17 @@ class Control:
         environment = self._environment(name, used, own)
         # Or hwloc would load the machine's X11, OpenCL and GPU libraries into every slurmstepd.
         environment["HWLOC_PLUGINS_PATH"] = str(self._folder / "no-plugins")
-        self._keeper.start(name, [used.paths[program], *arguments], environment)
+        argv = [*entering(self._network), used.paths[program], *arguments]
+        self._keeper.start(name, argv, environment)
+
+    def _for_commands(self, used: Programs) -> dict[str, str]:
+        environment = self._environment("commands", used)
+        if loopback := self._network.loopback:
+            inside = self._environment("srun", used, files.listening(self._shape, self._network))
+            confs = environment["SLURM_CONF"], inside["SLURM_CONF"]
+            wrappers = loopback.wrappers(self._folder / "bin", used, *confs)
+            environment["PATH"] = f"{wrappers}{os.pathsep}{environment.get('PATH', os.defpath)}"
+        return environment
 
     def _environment(
         self, reader: str, used: Programs, own: Mapping[str, str] | None = None

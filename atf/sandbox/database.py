@@ -11,7 +11,7 @@ from pathlib import Path
 from atf.errors import CouldNotCheck, NotApplicable
 from atf.sandbox import cache, fetch, files, programs
 from atf.sandbox.keeper import Keeper
-from atf.sandbox.network import Network, is_listening
+from atf.sandbox.network import Network, entering, is_listening
 from atf.sandbox.programs import Programs
 from atf.slurm import releases
 from atf.slurm.commands import user_name
@@ -46,7 +46,7 @@ class Database:
 
         environment = {**self.slurmdbd.environment(env), "MYSQL_UNIX_PORT": str(socket)}
         daemon = self.slurmdbd.by_usual_names(folder).paths["slurmdbd"]
-        keeper.start("slurmdbd", [daemon, "-D"], environment)
+        keeper.start("slurmdbd", [*entering(network), daemon, "-D"], environment)
         address = network.address, network.database_port
         keeper.wait_for("slurmdbd", "start", lambda: is_listening(*address))
 

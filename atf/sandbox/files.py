@@ -50,7 +50,7 @@ def default_setting(name: str) -> str:
 def write(folder: Path, shape: Shape, programs: Programs, network: Network) -> None:
     nodes = shape.named_nodes()
     for name in ("state", "log", "dev", "spool", *(f"spool/{node}" for node in nodes)):
-        (folder / name).mkdir()
+        (folder / name).mkdir(exist_ok=True)
     write_key(folder)
     (folder / "plugstack.conf").touch()
     write_cgroup_conf(folder, programs.version)

@@ -6,9 +6,14 @@ import contextlib
 import random
 import socket
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from atf.errors import CouldNotCheck
 
+if TYPE_CHECKING:
+    from atf.sandbox.loopback import Loopback
+
+LOOPBACK = "127.0.0.1"
 # Below the range that Linux hands to outgoing connections, so that none of those takes ours.
 _PORTS = range(15000, 32000)
 
@@ -28,15 +33,26 @@ class Network:
     node_ports: list[int]
     database_port: int = 0
     """That of slurmdbd, if there is one."""
+    loopback: Loopback | None = None
 
 
-def claim(nodes: int, claims: contextlib.ExitStack, *, database: bool = False) -> Network:
+def claim(
+    nodes: int,
+    claims: contextlib.ExitStack,
+    *,
+    database: bool = False,
+    loopback: Loopback | None = None,
+) -> Network:
     """Ports for a controller and its nodes, safe from other sandboxes until `claims` closes."""
     controller, *others = (_claim_port(claims) for _ in range(nodes + 1))
     address = own_address()
     parameters: list[str] = []
     for_daemons: list[str] = []
-    if address:
+    resolves = bool(address)
+    if loopback:
+        # An srun that is called by its full path stays outside, and must listen everywhere.
+        address, parameters, for_daemons = LOOPBACK, ["NoCtldInAddrAny"], ["NoInAddrAny"]
+    elif address:
         # These make Slurm listen on the host name's address alone, and not on every interface.
         # But srun and slurmctld are called back where their call to slurmd or slurmdbd came from,
         # which for Debian's 127.0.1.1 is 127.0.0.1.
@@ -49,12 +65,17 @@ def claim(nodes: int, claims: contextlib.ExitStack, *, database: bool = False) -
     if not has_network:
         # Slurm then resolves no IPv4 address at all, unless it asks for both families.
         parameters.append("EnableIPv6")
-    finds_host = bool(address) and has_network  # IPv6's wildcard address leads nowhere
-    hears_wildcard = address == "127.0.0.1" or "NoInAddrAny" not in parameters
+    finds_host = resolves and has_network  # IPv6's wildcard address leads nowhere
+    hears_wildcard = address == LOOPBACK or "NoInAddrAny" not in parameters
     ports = controller, others, _claim_port(claims) if database else 0
     return Network(
-        address or "127.0.0.1", finds_host, hears_wildcard, parameters, for_daemons, *ports
+        address or LOOPBACK, finds_host, hears_wildcard, parameters, for_daemons, *ports, loopback
     )
+
+
+def entering(network: Network) -> tuple[str, ...]:
+    """What goes before the command line of a daemon that listens."""
+    return network.loopback.enter if network.loopback else ()
 
 
 def is_listening(address: str, port: int) -> bool:
@@ -99,7 +120,7 @@ def _source_of_calls_to(address: str) -> str:
 
 def _has_ipv4_beyond_loopback() -> bool:
     try:
-        socket.getaddrinfo("127.0.0.1", None, socket.AF_INET, flags=socket.AI_ADDRCONFIG)
+        socket.getaddrinfo(LOOPBACK, None, socket.AF_INET, flags=socket.AI_ADDRCONFIG)
     except OSError:
         return False
     return True

@@ -60,18 +60,27 @@ class Sandbox(Provider):
 
     def _open(self, cleanup: contextlib.ExitStack) -> None:
         used = programs.at(self._prefix) if self._prefix else programs.provide()
-        ports = network.claim(
-            len(self.shape.named_nodes()), cleanup, database=self.shape.has_database
-        )
         self.path = Path(tempfile.mkdtemp(prefix="atf-sandbox-", dir=temporary_folder()))
+        claims = cleanup.enter_context(contextlib.ExitStack())  # which outlast the daemons
         self.keeper = Keeper(self.path)
         cleanup.callback(self.keeper.close)
+        ports = self._claim_ports(claims)
         files.write(self.path, self.shape, used, ports)
         self.workspace = Workspace(self.path, is_local=True)
         cleanup.callback(self.workspace.close)
         self.control = Control(self.path, self.shape, used, ports, self.keeper, self._forget)
         self.slurm = self.control.slurm
         self.remember(self.control.start())
+
+    def _claim_ports(self, claims: contextlib.ExitStack) -> network.Network:
+        namespace = None
+        if network.own_address() != network.LOOPBACK:
+            from atf.sandbox import loopback
+
+            (self.path / "log").mkdir()
+            namespace = loopback.start(self.keeper, self.path)
+        count, has_database = len(self.shape.named_nodes()), self.shape.has_database
+        return network.claim(count, claims, database=has_database, loopback=namespace)
 
     def _survey(self) -> Inventory:
         return survey(self.slurm, self.site)

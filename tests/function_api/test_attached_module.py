@@ -49,7 +49,7 @@ def test_requirement_that_does_not_hold_skips_and_says_so(tmp_path):
     with Sandbox() as site:
         status, output = harness.run([*PYTEST, *ATTACH], tmp_path, site.environment)
 
-    assert (status, f"{len(REQUIREMENTS)} skipped" in output) == (1, True), output
+    assert (status, output.count("SKIPPED [1]")) == (1, len(REQUIREMENTS)), output
     assert [words for _, words in REQUIREMENTS.values() if words not in output] == []
 
 

@@ -114,10 +114,11 @@ def test_steps_that_began_late_and_a_files_text():
 
 
 def test_repeating_a_command():
-    before = list(context.current().commands)  # the first test also has those of the fixture
+    commands = context.current().trial.history.commands
+    before = list(commands)  # the first test also has those of the fixture
     assert atf.repeat_command_until("echo >>n; wc -l <n", lambda seen: seen["stdout"] == "3\n")
     assert not atf.repeat_command_until("false", lambda seen: not seen["exit_code"], timeout=0)
-    assert context.current().commands == before
+    assert commands == before
 
 
 def test_reservation():

@@ -85,7 +85,7 @@ def test_detected_gpus_are_the_stand_ins_of_gres_conf():
 
 def test_properties_hold_from_before_the_start_and_a_restart_reads_the_files():
     folders = {key: Path(value) for key, value in atf.properties.items()}
-    atf.require_nodes(1)
+    atf.require_nodes(1, [("Gres", "gpu:1")])
     atf.require_slurm_running()
     job = atf.submit_job_sbatch("--hold --wrap=true")
     with (folders["slurm-config-dir"] / "slurm.conf").open("a") as conf:

@@ -225,8 +225,8 @@ def test_free_gpus_are_checked_and_nobody_is_held_up(site_in_use, tmp_path):
         rows = queue(site, "-t", state, "-o%j:%N")
         return sorted(row.partition(":")[2] for row in rows if row.startswith("atf-"))
 
-    # The other nodes are given back while n4 has not even begun.
-    harness.wait_for(lambda: time.sleep(0.2) or ours("COMPLETED") == ["n1", "n3"], process)
+    # The other nodes are given back while n4 has not even begun. n1 also had the run's first job.
+    harness.wait_for(lambda: time.sleep(0.2) or ours("COMPLETED") == ["n1", "n1", "n3"], process)
     later = submit(site, "-wn1", "--gres=gpu:3")
     assert is_running(site, later)
     assert (ours("RUNNING"), ours("PENDING")) == (["n4"], [])
