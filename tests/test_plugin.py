@@ -248,7 +248,7 @@ def test_attached_only_a_harmful_defect_fails_and_none_hides_another_fault(tmp_p
 
     harmless = next(each for each in every() if not each.harm)
     assert f"  {harmless.id}: {' '.join(harmless.way_out.split())}" in output
-    assert "devices did not come back (test_devices_leak)" in output
+    assert "Wrong: devices did not come back Check: test_devices_leak" in " ".join(output.split())
 
 
 HOLDS_JOBS = """

@@ -58,7 +58,7 @@ def test_job_on_two_nodes_lives_through_every_restart():
 def test_each_node_has_a_munged_of_its_own():
     """A default build of Slurm needs that for a step on two nodes. Debian's does not."""
     with Sandbox() as sandbox:
-        show = 'tac "$SLURM_CONF" | grep -m1 ^AuthInfo='
+        show = 'cat "${SLURM_CONF%/*}/slurm.conf" "$SLURM_CONF" | tac | grep -m1 ^AuthInfo='
         sockets = sandbox.slurm.run(["srun", "-N2", "sh", "-c", show]).stdout.split()
 
         assert len({each for each in sockets if Path(each.split("=")[2]).is_socket()}) == 2

@@ -11,7 +11,15 @@ from atf.cluster.node import Node
 from atf.cluster.polling import ticks
 from atf.cluster.provider import FIRST_LOOK, Provider
 from atf.cluster.request import Request
-from atf.errors import CannotRun, CouldNotCheck, Forbidden, NotApplicable, Refused, WorkFolderUnseen
+from atf.errors import (
+    CannotRun,
+    CouldNotCheck,
+    Forbidden,
+    LaunchBroke,
+    NotApplicable,
+    Refused,
+    WorkFolderUnseen,
+)
 from atf.jobs import neighbours
 from atf.jobs.cluster import Cluster
 from atf.slurm import hostlist, queries
@@ -57,6 +65,9 @@ def try_a_job(provider: Provider, node: Node | None) -> bool:
                 return False
             provider.do_without_folder()
             _run_job(provider, node)
+    except LaunchBroke:
+        if node:  # otherwise the check may not use the node that Slurm chose
+            raise
     except (Forbidden, Refused, WorkFolderUnseen) as error:
         if not provider.has_run_a_job:
             raise CannotRun(f"a first small job did not run: {error}") from None

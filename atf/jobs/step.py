@@ -33,6 +33,7 @@ class Step(JobOrStep):
         self.srun = job.tasks[0].spawn(
             ["srun", *request.argv, f"--job-name={self.gate.name}", *self.gate.argv]
         )
+        self.gate.follow(job.gate)
         repeat = ["srun", f"--jobid={job.known_id}", *request.argv, "sh", "-c", SHOW_AND_HOLD]
         self._command = group.history.note(repeat, background=True)
 

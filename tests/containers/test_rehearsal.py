@@ -1,4 +1,4 @@
-"""`atf upgrade` between real releases, with each one's programs from its image."""
+"""`atf upgrade` between real releases, each fetched from Debian."""
 
 import subprocess
 
