@@ -68,9 +68,6 @@ def resembling(violation: Violation, history: Sequence[Hold], version: Version) 
     return next((each for each in every() if each.affects(version) and each.shows_in(case)), None)
 
 
-explaining = resembling
-
-
 def is_harmful(defect: Defect, nodes: Iterable[Node]) -> bool:
     """Whether a defect that was seen on these nodes lets jobs get at each other's GPUs."""
     is_confined = all(node.confines_devices or node.is_given_whole for node in nodes)

@@ -1,6 +1,6 @@
 """`--atf-like=DIR`: every test runs on one twin of the site whose files are in DIR.
 
-It is not in atf/sandbox, which the core imports.
+It is not in atf/sandbox, which the plugin imports.
 """
 
 from __future__ import annotations

@@ -155,4 +155,4 @@ def _beyond_job(step: Request, trial: Trial) -> Iterator[str]:
 def _name_defect(trial: Trial, bench: Bench, holds: Sequence[Hold]) -> None:
     if holds:
         refusal = Violation(Rule.REFUSED, "", tuple(holds), answer=trial.said)
-        trial.defect = defects.explaining(refusal, holds, bench.version)
+        trial.defect = defects.resembling(refusal, holds, bench.version)

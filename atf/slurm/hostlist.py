@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 import re
@@ -94,12 +93,3 @@ def _runs(numbers: list[str]) -> str:
 def _refusal(text: str, why: str, kind: type[BadInput] = BadInput) -> BadInput:
     shown = text if len(text) <= 80 else text[:77] + "..."
     return kind(f"cannot read the list {shown!r}: {why}")
-
-
-def named_in(text: str) -> set[str]:
-    """Every word of a message that may be a node's name, with host lists spelled out."""
-    names: set[str] = set()
-    for word in set(re.findall(r"(?:[\w.-]|\[[0-9,-]{1,200}\])+", text)):
-        with contextlib.suppress(BadInput):
-            names.update(expand(word.rstrip(".")))
-    return names

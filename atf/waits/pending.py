@@ -72,11 +72,6 @@ def idle_gpus(node: Node) -> int:
     return fit.Room.free(node).has("gpu").number
 
 
-def reservation_of(node: str, reservations: Reservations) -> str | None:
-    """One that keeps other jobs off this node now."""
-    return next((n for n, it in keeping(node, reservations) if it.get("State") == "ACTIVE"), None)
-
-
 class _Wait:
     def __init__(self, job: JobRecord, count: int, reservations: Reservations, scene: Scene):
         self.count = count
