@@ -117,6 +117,16 @@ def test_first_job_finds_the_option_that_is_missing(site, tmp_path):
     assert (status, cure in output, STOPPED in output) == (1, True, True), output
 
 
+def test_full_work_folder_is_named_and_left_empty(site, tmp_path):
+    no_room = ["sh", "-c", 'ulimit -f 0; exec "$@"', "sh"]
+    argv = [*no_room, *PYTEST, "-s", *ATTACH, *ONE_CHECK]
+
+    status, output = harness.run(argv, tmp_path, site.environment)
+
+    assert (status, f"cannot write in {tmp_path}" in output) == (1, True), output
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_reservation_decides_the_nodes(site, tmp_path):
     user = site.inventory.config["slurmuser"].partition("(")[0]
     create = f"create reservation=r nodes=n1 users={user} starttime=now duration=60"

@@ -38,6 +38,7 @@ class Workspace:
             (self.path / "owner").write_text(owner)
             self.heartbeat.write_text("0\n")
         except OSError as error:
+            remove(self.path)
             raise CouldNotCheck(
                 f"cannot write in {parent}: {error.strerror}. "
                 "Name a folder that you and the nodes can write with --atf-workdir."

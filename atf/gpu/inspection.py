@@ -160,7 +160,8 @@ class Cards:
         node, sight, faults = look.node, look.sight, list(promises.of_one(look))
         troubles = "; ".join(filter(None, (sight.failure, *(card.fault for card in sight.cards))))
         may_be_crowded = (sight.has_daemon or not look.is_whole) and _CROWDED.search(troubles)
-        if may_be_crowded and self._cluster.group.visitors([node.name]):
+        is_explained = any(promises.told_by_cards(look)) or any(promises.leftovers(look))
+        if may_be_crowded and not is_explained and self._cluster.group.visitors([node.name]):
             raise CouldNotCheck(
                 f"{look.who} shares {node} with other people's jobs, and {troubles}"
             )

@@ -38,6 +38,7 @@ class JobGroup:
         """Whether a job that a limit on the user holds back counts as waiting."""
         self._nodes = provider.inventory.nodes
         self._at_first = dict(provider.last_seen)
+        self._saw_idle_nodes = False
 
     def new_gate(self, *, is_script: bool) -> Gate:
         if not self.provider.workspace.is_shared:
@@ -68,7 +69,9 @@ class JobGroup:
         self._wait_for_launchers(jobs)
         self._confirm_endings([job for job in jobs if job.holds], 0)
         self._close(jobs)
-        for name, record in self.provider.look_at(self._used, anew=True).items():
+        for name, record in self.provider.look_at(
+            self._used, anew=not self._saw_idle_nodes
+        ).items():
             if record.trouble:
                 raise CouldNotCheck(f"during the test, node {record.trouble}")
             if self._leak(record):
@@ -156,11 +159,32 @@ class JobGroup:
             job.wait_for_answer()
 
     def _confirm_endings(self, jobs: Sequence[Job], exit_code: int) -> None:
+        if jobs:
+            self._saw_idle_nodes = self._leave_nodes_idle(jobs, exit_code)
+        if self._saw_idle_nodes:
+            self._close(jobs)
+            return
         for job, state in self._wait_until_ended(jobs, None).items():
             if state not in ("FAILED" if exit_code else "COMPLETED", "PURGED"):
                 job.disown()
                 nodes = ", ".join(job.allocations)
                 raise CouldNotCheck(f"{job} on {nodes} ended as {state} under the test")
+
+    def _leave_nodes_idle(self, jobs: Sequence[Job], exit_code: int) -> bool:
+        """Spares a site's controller a query: idle nodes show that the jobs ended, and no leak."""
+        were_idle = all(self._at_first[name].is_idle for name in self._used)
+        if self.provider.workspace.is_local or self._in(ACTIVE) or not were_idle:
+            return False
+        self._wait_for_launchers(jobs)
+        if any(job.launcher and job.launcher.poll() != exit_code for job in jobs):
+            return False
+        for waited in ticks(_ABANDON_TIMEOUT, first=0.1, longest=1):
+            records = self.provider.look_at(self._used, anew=True).values()
+            if all(record.is_idle for record in records):
+                return True
+            if waited > 0.1 and not any("COMPLETING" in record.states for record in records):
+                break
+        return False
 
     def _wait_until_ended(self, jobs: Sequence[Job], timeout: float | None) -> dict[Job, str]:
         # A site's Epilog may take as long as its queue.

@@ -78,7 +78,8 @@ def write(folder: Path, shape: Shape, programs: Programs, network: Network) -> N
     can_call = network.hears_wildcard or releases.supports(programs.version, releases.WAKING)
     if not (network.finds_host and can_call) and host not in nodes:
         # The controller calls a waiting srun by the name of its host, and looks among nodes first.
-        lines.append(f"NodeName={host} NodeAddr={network.address} State=FUTURE")
+        for name in dict.fromkeys([host, *["localhost"] * bool(network.loopback)]):
+            lines.append(f"NodeName={name} NodeAddr={network.address} State=FUTURE")
         real = hostlist.compress(list(nodes))
         partitions = [re.sub(r"(?i)\bNodes=ALL\b", f"Nodes={real}", line) for line in partitions]
     (folder / "slurm.conf").write_text("\n".join([*lines, *partitions, ""]))

@@ -60,6 +60,11 @@ def sickness(look: Look) -> Iterator[CardViolation]:
         if card.fault:
             text = f"{card} does not compute: {card.fault}"
             yield _broken(Rule.CARD, look, text, look.gpus_behind(card.uuid))
+    yield from told_by_cards(look)
+
+
+def told_by_cards(look: Look) -> Iterator[CardViolation]:
+    """What its cards say of themselves, which no neighbour's job can be the cause of."""
     for state in look.states:
         for text in _ailments(look, state):
             yield _broken(Rule.CARD, look, f"{state} {text}", look.gpus_behind(state.uuid))
