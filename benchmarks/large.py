@@ -1,7 +1,7 @@
 """`atf doctor` and `atf why` on a real controller of 1,000 and of 10,000 nodes: about a minute.
 
-The nodes are cloud nodes with no slurmd, and a filter after scontrol shows them as up. Each has a
-line of its own in slurm.conf and in gres.conf.
+The nodes are cloud nodes with no slurmd, and a filter after scontrol shows them as up. The files
+name them by one range, or else each on a line of its own.
 """
 
 import shutil
@@ -15,7 +15,7 @@ from types import SimpleNamespace
 from measure import Targets
 
 from atf import NodeShape, Sandbox, Shape
-from atf.slurm import queries
+from atf.slurm import hostlist, queries
 from atf.slurm.commands import Slurm
 
 SETTINGS = {
@@ -25,15 +25,13 @@ SETTINGS = {
     "SelectTypeParameters": "CR_Core_Memory",
     "DefMemPerCPU": "1000",
 }
-NODE = (
-    "NodeAddr=127.0.0.1 Sockets=2 CoresPerSocket=16 RealMemory=500000 Gres=gpu:h200:8 State=CLOUD"
-)
+NODE = "Sockets=2 CoresPerSocket=16 RealMemory=500000 Gres=gpu:h200:8 State=CLOUD"
 GPUS = "Name=gpu Type=h200 File=/dev/nvidia[0-7]"
 AS_IF_UP = '#!/bin/sh\n{} "$@" | sed -E "s/\\+(CLOUD|POWERED_DOWN)//g"\n'
 
 
-def grow(sandbox, count):
-    names = [f"gpu{number:05}" for number in range(count)]
+def grow(sandbox, nodes, line_each):
+    names = hostlist.expand(nodes) if line_each else [nodes]
     with (sandbox.path / "slurm.conf").open("a") as conf:
         conf.writelines(f"NodeName={name} {NODE}\n" for name in names)
     sandbox.control.restart_controller()
@@ -41,7 +39,6 @@ def grow(sandbox, count):
     # Only now, since the controller reads the whole file anew for each cloud node.
     with (sandbox.path / "gres.conf").open("a") as conf:
         conf.writelines(f"NodeName={name} {GPUS}\n" for name in names)
-    return f"gpu[00000-{count - 1:05}]"
 
 
 def seconds(work):
@@ -50,10 +47,11 @@ def seconds(work):
     return time.monotonic() - begun
 
 
-def site_of(count):
+def site_of(count, line_each=False):
     shape = Shape((NodeShape(1, "gpu:h200:8", cpus=8),), SETTINGS)
     with Sandbox(shape) as sandbox, tempfile.TemporaryDirectory() as folder:
-        nodes, slurm, env = grow(sandbox, count), sandbox.slurm, sandbox.environment
+        nodes, slurm, env = f"gpu[00000-{count - 1:05}]", sandbox.slurm, sandbox.environment
+        grow(sandbox, nodes, line_each)
         keys = f"nodes={nodes} users=nobody start=now duration=60"
         slurm.query("scontrol", "create", "reservation=r", *keys.split())
         job = slurm.query("sbatch", "--parsable", "--gres=gpu:8", "-c16", "--wrap=true").strip()
@@ -80,6 +78,8 @@ def main():
     targets, few, many = Targets(), site_of(1_000), site_of(10_000)
     targets.at_most("atf why, 10,000 nodes over 1,000", many.why / few.why, 12, "x")
     targets.at_most("atf doctor, over reading 10,000 nodes", many.doctor / many.reading, 5, "x")
+    each = site_of(10_000, line_each=True)
+    targets.at_most("the same, with a line for each node", each.doctor / each.reading, 5, "x")
     return targets.missed
 
 

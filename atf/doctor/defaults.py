@@ -46,14 +46,15 @@ def check(site: SiteConf, version: Version) -> Iterator[Finding]:
     for partition in site.slurm.partitions:
         members = site.slurm.nodes_of(partition)
         settings = limits.settings_in(_as_shown(partition), config)
-        found: dict[Place, list[Finding]] = {}
+        sound = set()  # a site may have thousands of lines that say the same
         for group in site.gpu_groups:
             if names := tuple(name for name in group.names if name in members):
-                node, line = Node(_record(group), settings), group.node.place
-                if line not in found or not line.line:  # gres.conf may split a line's nodes
-                    where = functools.partial(_place, group.node, partition, site.slurm)
-                    found[line] = list(of_node(node, where))
-                for finding in (*found[line], *_bound_cores(node, group)):
+                node = Node(_record(group), settings)
+                kind = tuple(it for it in node.record.fields.items() if it[0] != "NodeName")
+                where = functools.partial(_place, group.node, partition, site.slurm)
+                if not (found := [] if kind in sound else list(of_node(node, where))):
+                    sound.add(kind)
+                for finding in (*found, *_bound_cores(node, group)):
                     yield dataclasses.replace(finding, nodes=names)
 
 

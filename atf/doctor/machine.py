@@ -37,10 +37,11 @@ _DETECTIONS = ("nvml", "rsmi", "oneapi", "nrt", "nvidia", "full")
 
 
 @cache
-def _own_names() -> frozenset[str]:
+def _own_names(with_loopback: bool) -> frozenset[str]:
     host = socket.gethostname()
-    names = {host, host.partition(".")[0], own_address() or host}
-    return frozenset(name for name in names if name not in _LOOPBACK and name[:4] != "127.")
+    names = {host, host.partition(".")[0], own_address() or host, *_LOOPBACK}
+    loopback = {name for name in names if name in _LOOPBACK or name.startswith("127.")}
+    return frozenset(names if with_loopback else names - loopback)
 
 
 def local_nodes(group: NodeGroup, *, is_running: bool) -> tuple[str, ...]:
@@ -48,7 +49,7 @@ def local_nodes(group: NodeGroup, *, is_running: bool) -> tuple[str, ...]:
 
     Files that say `localhost` may be any machine's, unless their cluster was reached from here.
     """
-    here = _own_names() | {*_LOOPBACK, own_address()} if is_running else _own_names()
+    here = _own_names(with_loopback=is_running)
     if here.intersection(map(group.node.value, ("NodeHostname", "NodeAddr"))):
         return group.names
     return tuple(name for name in group.names if name in here)

@@ -69,9 +69,8 @@ class JobGroup:
         self._wait_for_launchers(jobs)
         self._confirm_endings([job for job in jobs if job.holds], 0)
         self._close(jobs)
-        for name, record in self.provider.look_at(
-            self._used, anew=not self._saw_idle_nodes
-        ).items():
+        records = self.provider.look_at(self._used, anew=not self._saw_idle_nodes)
+        for name, record in records.items():
             if record.trouble:
                 raise CouldNotCheck(f"during the test, node {record.trouble}")
             if self._leak(record):
