@@ -10,6 +10,12 @@ readonly PROFILES='accounting configless confinement production shards unshared'
 # Apart from every status of pytest's, and what `docker run` itself uses.
 readonly COULD_NOT_RUN=125
 
+engine=docker
+if ! command -v docker >/dev/null && command -v podman >/dev/null; then
+    engine=podman
+    docker() { podman "$@"; }
+fi
+
 say() { printf '[%3ds] %s\n' "$SECONDS" "$*" >&2; }
 
 die() {
@@ -35,9 +41,10 @@ debian_release_with() {
 
 require_engine() {
     local answer limit=()
-    command -v docker >/dev/null || die "no Docker engine answers: there is no docker command."
+    command -v docker >/dev/null ||
+        die "no Docker engine answers: there is no docker command, and no podman."
     if command -v timeout >/dev/null; then limit=(timeout 30); fi
-    answer=$(${limit[@]+"${limit[@]}"} docker version --format '{{.Server.Version}}' 2>&1) ||
+    answer=$(${limit[@]+"${limit[@]}"} "$engine" ps --quiet --latest 2>&1) ||
         die "no Docker engine answers. Start one, or point DOCKER_HOST at one.
-${answer:-docker version said nothing in 30 s.}"
+${answer:-$engine said nothing in 30 s.}"
 }
