@@ -58,7 +58,7 @@ jobs:
       - run: |
           . docker/lib.sh
           sudo env "PATH=$PATH" .ci/run packages lint readme root detection containers \
-            {accounting,shards}-"$DEFAULT_VERSION"
+            production {accounting,shards}-"$DEFAULT_VERSION"
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:

@@ -222,7 +222,7 @@ def _expectations(path: Path, data: dict[str, Any]) -> Expectations:
                 return path.parent / Path(msgspec.convert(value, Text)).expanduser()
             found = kind(_READERS[kind](value))
         except msgspec.ValidationError as error:  # which would be passed on without its place
-            raise BadInput(str(error)) from None
+            raise BadInput(str(error).partition(" - at `$")[0]) from None
         if (names := names + (len(found) if kind in (Names, Reasons) else 0)) > MAX_NAMES:
             raise BadInput(_TOO_MANY_NAMES)
         return found

@@ -17,7 +17,9 @@ from atf.scripts.words import Variables
 
 MAX_BYTES = 2**28
 MAX_SHAPES = 1000
-_LINE = re.compile(r"\s*(?:(\d[\w+\[\],%-]*)(\.\w+)?\s*\|?\s*)?(\S*\b(?:sbatch|srun|salloc)\b.*)")
+_COMMAND = r"\b(?:sbatch|srun|salloc)\b"
+_LINE = re.compile(rf"\s*(?:(\d[\w+\[\],%-]*)(\.\w+)?\s*\|?\s*)?([^\s|]*{_COMMAND}.*)")
+_OTHER_HEADING = re.compile(r"(?!\s*(JobID\w*\s*\|?\s*)?SubmitLine[\s|]*$).*\bSubmitLine\b")
 _OF_NO_CONSEQUENCE = ("account", "qos", "reservation", "wckey", "time-min", "exclude")
 
 # The options of the job, and its steps. {nodes} and {gpus}, for each node, suit the site.
@@ -117,6 +119,10 @@ def _read_list(path: Path, jobs: Jobs) -> None:
                 found[job or command] = number, command, {}
             elif job in found and command != found[job][1]:
                 found[job][2][command] = None
+        elif _OTHER_HEADING.match(line):
+            raise BadInput(f"{path}:{number}: make it by `sacct -P -o JobID,SubmitLine`")
+        elif re.search(_COMMAND, line) and not line.lstrip().startswith("#"):
+            jobs.unread.append(f"{path}:{number}: only a job's id may stand before the command")
     known: dict[tuple[str, ...], Script] = {}
     for number, command, steps in found.values():
         try:

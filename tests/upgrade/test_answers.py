@@ -5,6 +5,7 @@ import pytest
 from atf.conf.siteconf import SiteConf
 from atf.doctor import diagnose
 from atf.doctor.finding import Diagnosis, Finding
+from atf.errors import BadInput
 from atf.scripts.footprint import Footprint
 from atf.scripts.trial import Fate
 from atf.slurm import releases
@@ -128,3 +129,16 @@ def test_sacct_lines_and_scripts_become_distinct_shapes(tmp_path):
     ]
     assert shapes[1][1].startswith("srun --gres=gpu:1 python")
     assert (found.without_script, len(found.unread)) == (1, 1)
+
+
+def test_no_line_of_a_job_is_passed_over_in_silence(tmp_path):
+    (path := tmp_path / "list").write_text("1|srun -G1 x\n2|user1|srun -G2 x\n# srun -G3\n")
+    found = jobs.read([path])
+    assert (len(found.shapes), [each.partition(": ")[0] for each in found.unread]) == (
+        1,
+        [f"{path}:2"],
+    )
+
+    path.write_text("SubmitLine|JobID\nsrun -G1 x|1.0\n")
+    with pytest.raises(BadInput, match="JobID,SubmitLine"):
+        jobs.read([path])
