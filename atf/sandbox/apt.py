@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import subprocess
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from atf.errors import CouldNotCheck
@@ -11,7 +13,7 @@ from atf.sandbox.cache import library_folders, say
 _DEADLINE = 900
 
 
-def unpack(wanted: tuple[str, ...], root: Path) -> None:
+def unpack(wanted: Sequence[str], root: Path) -> None:
     scratch = root.parent
     for folder in ("lists/partial", "archives/partial"):
         (scratch / folder).mkdir(parents=True)
@@ -32,6 +34,8 @@ def unpack(wanted: tuple[str, ...], root: Path) -> None:
         apt += ["-o", setting]
     # A third party's source that fails is no obstacle, as long as Slurm's packages are listed.
     _run([*apt, "update"], scratch, check=False)
+    listing = subprocess.run(["apt-cache", *apt[1:], "pkgnames"], capture_output=True, text=True)
+    wanted = as_named_here(wanted, listing.stdout.split())
     _run([*apt, "install", "-y", "--download-only", "--no-install-recommends", *wanted], scratch)
     # What is already installed was left out above, but the folder must be complete.
     _run([*apt, "download", *wanted], scratch / "archives")
@@ -42,6 +46,16 @@ def unpack(wanted: tuple[str, ...], root: Path) -> None:
     _drop_newer_c_library(root)
     if "patchelf" in wanted:
         _point_daemons_at_their_libraries(root)
+
+
+def as_named_here(wanted: Sequence[str], known: Collection[str]) -> list[str]:
+    """Ubuntu 22.04 has mariadb-server-core-10.6, and its MySQL plugin is among the basic ones."""
+    names = []
+    for name in wanted:
+        numbered = (each for each in known if re.fullmatch(rf"{name}-[0-9.]+", each))
+        if name in known or not name.endswith("-plugin"):
+            names.append(name if name in known else next(numbered, name))
+    return names
 
 
 def _drop_newer_c_library(root: Path) -> None:

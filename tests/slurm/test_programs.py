@@ -8,7 +8,7 @@ import pysequoia
 import pytest
 
 from atf import CouldNotCheck
-from atf.sandbox import debian, fetch, programs
+from atf.sandbox import apt, debian, fetch, programs
 
 COMMANDS = "munged slurmctld slurmd slurmstepd salloc sbatch scancel scontrol sinfo squeue srun"
 
@@ -96,3 +96,13 @@ def test_machine_without_apt_or_a_mirror_is_told_what_to_set(tmp_path, monkeypat
         fetch.fetch()
     with pytest.raises(CouldNotCheck, match=r"only 22\.05, 24\.11, 26\.05 can be fetched"):
         programs.of_release("19.05")
+
+
+def test_packages_are_asked_for_by_this_systems_names():
+    wanted = ["mariadb-server-core", "slurm-wlm-mysql-plugin", "slurmdbd"]
+
+    assert apt.as_named_here(wanted, [*wanted, "mariadb-server-core-10.5"]) == wanted
+    assert apt.as_named_here(wanted, ["mariadb-server-core-10.6"]) == [
+        "mariadb-server-core-10.6",
+        "slurmdbd",
+    ]
