@@ -1,4 +1,4 @@
-"""How an attached run's queries, time and memory grow with the cluster: about a minute.
+"""How an attached run's queries, time and memory grow with the cluster: about three minutes.
 
 `--atf-every-node` is attached to sandboxes of 6 and 64 nodes, beside one bare srun on each node,
 and the parsers read the output of 1,000 and 10,000 nodes.
@@ -53,8 +53,8 @@ def bare_sruns(sandbox):
     return time.monotonic() - begun
 
 
-def every_node(count):
-    shape = Shape((NodeShape(count, "gpu:8,mps:800", cpus=8),))
+def every_node(count, gres="gpu:8"):
+    shape = Shape((NodeShape(count, gres, cpus=8),))
     with tempfile.TemporaryDirectory() as folder, Sandbox(shape) as sandbox:
         bare = statistics.median(bare_sruns(sandbox) for _ in range(3))
         Path(folder, "meter.py").write_text(METER)
@@ -64,7 +64,7 @@ def every_node(count):
         megabytes, *times = map(float, Path(folder, "meter.txt").read_text().split())
     busiest = max(bisect.bisect(times, at + 1) - index for index, at in enumerate(times))
     print(
-        f"{count} nodes: {len(times)} queries, {seconds:.1f} s, {megabytes:.0f} MB; "
+        f"{count} nodes of {gres}: {len(times)} queries, {seconds:.1f} s, {megabytes:.0f} MB; "
         f"bare sruns {bare:.1f} s"
     )
     return SimpleNamespace(
@@ -95,8 +95,9 @@ def parsing(count):
 def main():
     targets = Targets()
     small, large = every_node(6), every_node(64)
+    every_node(64, "gpu:8,mps:800")  # which takes 15 jobs on each node, to try MPS on each GPU
     few, many = parsing(1_000), parsing(10_000)
-    targets.at_most("every node of 64, over bare sruns", large.slowdown, 4, "x")
+    targets.at_most("every node of 64, over bare sruns", large.slowdown, 2, "x")
     targets.at_most("most status queries in any second", max(small.busiest, large.busiest), 5, "")
     # With a quarter for noise, since waiting for jobs to end takes a look or two more or less.
     targets.at_most("queries, 64 nodes over 6", large.queries / small.queries, 1.25, "x")

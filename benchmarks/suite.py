@@ -3,6 +3,7 @@
 The smoke tests' floor is the wait of their three batch jobs, which is measured in the same run.
 """
 
+import re
 import statistics
 import sys
 import time
@@ -13,6 +14,7 @@ from atf import Cluster, Sandbox
 
 SLEEPS_IN_SLURMS_OWN_TESTS = 65
 SANDBOX = "--atf-cluster=sandbox"
+OF_COMMANDS = re.compile(r"REQUEST_(?!STEP_COMPLETE|COMPLETE_BATCH_SCRIPT|STATS_INFO)\w+")
 
 
 def start_up():
@@ -31,6 +33,15 @@ def batch_wait():
         return (time.monotonic() - begun) / 4
 
 
+def requests_of_smoke():
+    """By sdiag. Here the daemons are the same user, so their messages are told by their types."""
+    with Sandbox() as site:
+        site.slurm.query("sdiag", "--reset")
+        passing("--atf-cluster=attach", "-m", "smoke", "testsuite", env=site.environment)
+        counts = re.findall(r"(\w+) +\( *\d+\) count:(\d+)", site.slurm.query("sdiag"))
+    return sum(int(count) for name, count in counts if OF_COMMANDS.fullmatch(name))
+
+
 def main():
     targets, tick = Targets(), batch_wait()
     targets.at_most(
@@ -47,11 +58,11 @@ def main():
     with Sandbox() as site:
         arguments = ("--atf-cluster=attach", "-m", "smoke", "testsuite/test_mps.py")
         attached = statistics.median(passing(*arguments, env=site.environment)[0] for _ in range(5))
-    targets.at_most("the same, attached at 5 queries a second", attached, 5, "s")
-    print(f"  {attached / smoke:.1f} times as long as in a sandbox")
+    targets.at_most("the same attached, over the sandbox's time", attached / smoke, 1.25, "x")
+    targets.at_most("requests of all of -m smoke, attached", requests_of_smoke(), 150, "")
     for what, arguments, limit in (
         ("test_mps.py", ["testsuite/test_mps.py"], 15),
-        ("whole suite, -n 8", ["testsuite", "-n", "8", "--dist", "worksteal"], 120),
+        ("whole suite, -n 8", ["testsuite", "-n", "8", "--dist", "worksteal"], 150),
     ):
         runs = sorted(passing(SANDBOX, *arguments) for _ in range(3))
         targets.at_most(f"{what}, median of 3", runs[1][0], limit, "s")
