@@ -229,7 +229,7 @@ def gpus_in_all(request: Request, nodes: int) -> int | None:
 
 def takes_whole_node(request: Request, node: Node) -> bool:
     """`--exclusive=user` and `=mcs` only keep others off the node."""
-    return request.options.get("exclusive") in ("", "topo") or node.is_given_whole
+    return request.options.get("exclusive") in ("", "topo", "allocation") or node.is_given_whole
 
 
 def enforces_binding(request: Request, node: Node) -> bool:

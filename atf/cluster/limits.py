@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from atf.cluster.node import Node
 
-_OWN = ("OverSubscribe", "Exclusive", "JobDefaults", "MaxNodes")
+_OWN = ("OverSubscribe", "Exclusive", "JobDefaults", "MaxNodes", "LLN")
 _UNIT = re.compile(r"CR_(CORE|SOCKET)(_MEMORY)?", re.IGNORECASE)
 # Of each pair, a partition that sets either one replaces both of the cluster's.
 _AMOUNTS = (

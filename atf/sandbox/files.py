@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from atf.cluster.shape import SLURMDBD, NodeShape, Shape
-from atf.errors import BadInput
+from atf.errors import BadInput, NotApplicable
 from atf.sandbox.network import Network
 from atf.sandbox.programs import Programs
 from atf.slurm import hostlist, releases
@@ -18,6 +18,7 @@ from atf.slurm.gres import parse_gres
 from atf.slurm.version import Version
 
 DATABASE = "atf_sandbox"
+_YAML = "serializer_yaml.so"
 _DEFAULTS = {
     "ClusterName": "atf",
     "SelectType": "select/cons_tres",
@@ -48,6 +49,9 @@ def default_setting(name: str) -> str:
 
 
 def write(folder: Path, shape: Shape, programs: Programs, network: Network) -> None:
+    plugins = programs.plugin_dir
+    if "topology.yaml" in shape.files and plugins and not (plugins / _YAML).exists():
+        raise NotApplicable(f"the Slurm in {programs.prefix} was built without {_YAML}")
     nodes = shape.named_nodes()
     for name in ("state", "log", "dev", "spool", *(f"spool/{node}" for node in nodes)):
         (folder / name).mkdir(exist_ok=True)

@@ -48,8 +48,11 @@ class _Keeper:
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if name := self.daemons.pop(ended[0], None):
+                    path = f"{self.folder}/log/{name}.ended"
                     with contextlib.suppress(OSError):
-                        open(f"{self.folder}/log/{name}.ended", "w").close()
+                        with open(f"{path}.new", "w") as file:
+                            file.write(str(os.waitstatus_to_exitcode(ended[1])))
+                        os.rename(f"{path}.new", path)  # noqa: PTH104
 
     def end_all(self) -> None:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)

@@ -73,6 +73,8 @@ RELEASES = (
         (
             "CgroupPlugin=disabled",
             "RestrictedCoresPerGPU",
+            "--segment",
+            "--stepmgr",
         ),
     ),
     Release(
@@ -86,7 +88,15 @@ RELEASES = (
         ),
     ),
     Release(Version(25, 5, 8)),
-    Release(Version(25, 11, 7), ("binding in a step of one task", "restricted cores for shares")),
+    Release(
+        Version(25, 11, 7),
+        (
+            "binding in a step of one task",
+            "restricted cores for shares",
+            "--spread-segments",
+            "waiting for an IMEX channel",
+        ),
+    ),
     Release(
         Version(26, 5, 5),
         (
@@ -96,6 +106,10 @@ RELEASES = (
             "GPUs that a dynamic node detects",
             "limits for each component of a heterogeneous job",
             "GPUs in the metrics",
+            "--exclusive=allocation",
+            "--tres-bind for a GRES that is not accounted",
+            "topology/ring",
+            "topology/torus3d",
         ),
     ),
 )
