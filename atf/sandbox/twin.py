@@ -12,7 +12,7 @@ from atf.conf.conffile import printable
 from atf.conf.siteconf import NodeGroup, SiteConf
 from atf.conf.slurmconf import Record
 from atf.errors import BadInput, Wrong
-from atf.sandbox import twin_gaps, twin_guesses, twin_nodes, twin_settings
+from atf.sandbox import twin_gaps, twin_guesses, twin_nodes, twin_settings, twin_topology
 from atf.sandbox.twin_gaps import Gap, NodeKind, listed
 from atf.sandbox.twin_settings import fits
 from atf.slurm import hostlist, queries
@@ -53,11 +53,15 @@ def likeness(site: SiteConf, *, with_database: bool = False) -> Likeness:
         )
     settings = twin_settings.of_cluster(site.slurm, with_database=with_database)
     partitions, about_partitions = _partitions(site, kinds)
-    shape = Shape(tuple(kind.shape for kind in kinds), settings.kept, partitions=partitions)
+    fabric = twin_topology.fabric_of(site, kinds)
+    nodes, kept = tuple(kind.shape for kind in kinds), {**settings.kept, **fabric.settings}
+    shape = Shape(nodes, kept, partitions=partitions, files=fabric.files)
+    carried = {key.lower() for key in fabric.settings}
+    dropped = [key for key in settings.dropped if key.lower() not in carried]
     gaps = [
         *twin_gaps.of_nodes(site, kinds, dynamic),
         *map(Gap, about_partitions),
-        *twin_gaps.of_settings(site, settings.dropped, has_database=shape.has_database),
+        *twin_gaps.of_settings(site, dropped, has_database=shape.has_database),
     ]
     return Likeness(shape, [Gap(printable(gap.what), gap.needs) for gap in gaps])
 

@@ -85,7 +85,7 @@ def of_settings(site: SiteConf, dropped: list[str], *, has_database: bool) -> It
         what = "accounting: only the suite's twin has it, where its programs are at hand"
         yield Gap(what, "account|sacct|TRES|QOS")
     needs = "cgroup|bound to CPUs|confine" if site.slurm.value("TaskPlugin") else ""
-    yield Gap("every other file, such as cgroup.conf, topology.conf and plugstack.conf", needs)
+    yield Gap("every other file, such as cgroup.conf, topology.yaml and plugstack.conf", needs)
 
 
 def listed(what: str, names: Iterable[str]) -> list[str]:

@@ -161,3 +161,35 @@ def test_accounting_is_the_twins_own_and_enforces_nothing(site):
         "AccountingStorageType": "accounting_storage/slurmdbd",
         "AccountingStorageTRES": "gres/gpu,gres/gpu:a100",
     }
+
+
+@pytest.mark.parametrize(
+    ("plugin", "lines", "kept"),
+    [
+        (
+            "tree",
+            "SwitchName=x Nodes=cpu1\nSwitchName=y Nodes=a[1-4]\nSwitchName=z Nodes=b[1-2]\n"
+            "SwitchName=top Switches=x,y",
+            "SwitchName=u1 Nodes=n1,n2\nSwitchName=u2 Nodes=n3,n4\nSwitchName=u3 Switches=u1\n",
+        ),
+        (
+            "block",
+            "BlockName=y Nodes=a[1-4]\nBlockName=z Nodes=b[1-2],cpu1\nBlockSizes=3",
+            "BlockName=u1 Nodes=n1,n2\nBlockName=u2 Nodes=n3,n4\nBlockSizes=2\n",
+        ),
+        ("tree", "SwitchName=y Nodes=a[1-4]", None),
+        ("block", "BlockName=y Nodes=a[1-4],b[1-2]\nBlockSizes=x", None),
+    ],
+    ids=["islands", "blocks", "a kind on no switch", "malformed"],
+)
+def test_topology_is_cut_down_to_the_stand_ins(tmp_path, plugin, lines, kept):
+    nodes = "NodeName=a[1-4] Gres=gpu:2\nNodeName=b[1-2] Gres=gpu:1\nNodeName=cpu1"
+    conf = f"GresTypes=gpu\nTopologyPlugin=topology/{plugin}\n{nodes}\nPartitionName=p Nodes=ALL\n"
+    (tmp_path / "slurm.conf").write_text(conf)
+    (tmp_path / "topology.conf").write_text(lines)
+
+    shape, left_out = twin_of(tmp_path)
+
+    assert shape.files.get("topology.conf") == kept
+    assert ("TopologyPlugin" in shape.settings) == bool(kept)
+    assert ("TopologyPlugin" in "".join(left_out)) != bool(kept)
