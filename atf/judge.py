@@ -85,7 +85,7 @@ def _excuse(
         return defects.find(listed[case.answer]) if listed and case.answer in listed else None
     if found := next((each for each in named if each.shows_in(case)), None):
         return found
-    by_default = (each for each in defects.every() if each.by_default)
+    by_default = (each for each in defects.every() if each.by_default and case.violation.holds)
     seen = (each for each in by_default if each.was_seen_on(history.version))
     return next((each for each in seen if each.by_default and each.by_default(case)), None)
 

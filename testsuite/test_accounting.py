@@ -217,3 +217,20 @@ def test_each_heterogeneous_component_is_held_to_its_own_limit(cluster, nodes):
 
     with pytest.raises(Refused, match=r"QOSMaxGRESPerJob|accounting/QOS policy"):
         submit({"qos": "normal"}, limited)[0].is_waiting()
+
+
+@needs(
+    shape=Shape(
+        (NodeShape(1, "gpu:2"),),
+        {"AccountingStorageType": SLURMDBD, "AccountingStorageTRES": "gres/gpu"},
+        partitions=(
+            "PartitionName=main Nodes=ALL Default=YES TRESBillingWeights=CPU=1,GRES/gpu=10",
+        ),
+    ),
+    sandbox="TRESBillingWeights",
+)
+def test_job_is_billed_for_its_gpus(cluster):
+    """TRESBillingWeights counts each GPU and each CPU by its weight."""
+    fields = cluster.srun(gres="gpu:2", cpus=3).started().record.fields
+
+    assert "billing=23" in (fields.get("AllocTRES") or fields["TRES"]).split(",")

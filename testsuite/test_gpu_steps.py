@@ -282,3 +282,18 @@ def test_step_has_its_jobs_devices_on_other_sockets_too(cluster, node, known_def
     loses_some = bool(step.devices) and set(step.devices) < set(all_gpus(node))
     known_defect("step-loses-gpu-of-other-socket", shows=loses_some)
     assert step.devices == all_gpus(node)
+
+
+@needs(
+    features=("--stepmgr",),
+    shape=sandbox_of("gpu:2", count=2, settings={"PrologFlags": "Contain"}),
+    sandbox="PrologFlags=Contain",
+)
+def test_step_manager_gives_each_step_its_own_gpus(cluster):
+    """Steps that a node manages for the controller have different GPUs, and give them back."""
+    job = cluster.sbatch(gres="gpu:2", nodes=2, ntasks_per_node=2, stepmgr=True)
+    first, second = (job.step(gres="gpu:1", cpus=1).started() for _ in "ab")
+    freed, kept = devices_by_node(first.tasks), devices_by_node(second.tasks)
+    first.release()
+
+    assert devices_by_node(job.step(gres="gpu:1", cpus=1).tasks) == freed != kept

@@ -180,3 +180,28 @@ def test_interactive_shell_sees_the_gpus_of_its_job(cluster, options, known_defe
         known_defect("ntasks-per-gpu-short-of-cpus", shows=NO_SUCH_NODE in result.stderr)
         known_defect("ntasks-per-gpu-step-fatal", shows="SLURM_TRES_PER_TASK" in result.stderr)
     assert result.stdout.split() == ["0,1"], result.stderr
+
+
+_ROOMY = needs(shape=sandbox_of("gpu:4", count=3, cpus=8), sandbox="three idle nodes")
+
+
+@_ROOMY
+@needs(features=("--exclusive=allocation",))
+def test_step_of_an_exclusive_allocation_has_all_of_its_cpus(cluster):
+    """--exclusive=allocation takes the whole node, like --exclusive, but implies no --exact."""
+    for value, cpus in (("allocation", "8"), (True, "1")):
+        job = cluster.srun(gres="gpu:1", ntasks=1, exclusive=value)
+        assert (len(job.allocation.gpus), job.task.env["SLURM_CPUS_ON_NODE"]) == (4, cpus)
+
+
+@_ROOMY
+def test_each_heterogeneous_component_has_its_own_gpu_options(cluster):
+    """A count per task or in total, and CPUs per GPU, hold for their component alone."""
+    jobs = cluster.heterogeneous(
+        {"gpus_per_task": 1, "ntasks": 3, "nodes": 1},
+        {"gpus": 2, "cpus_per_gpu": 3, "nodes": 1},
+        {"ntasks": 1},
+    )
+
+    given = [(len(job.allocation.gpus), len(job.allocation.cpus)) for job in jobs]
+    assert given == [(3, 3), (2, 6), (0, 1)]

@@ -29,6 +29,7 @@ SUBJECTS = {
     "variables": "Variables",
     "binding": "Binding",
     "links": "Links",
+    "placement": "Placement and shrinking",
     "controller": "The queue, records and reservations",
     "restarts": "Restarts and faulty nodes",
 }

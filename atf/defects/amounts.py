@@ -190,7 +190,10 @@ DEFECTS = (
         first="22.05",
         traits=(Trait.THREADS,),
         workaround=_BY_TASK,
-        symptom=lambda case: _counts_whole_cores(case) and case.asks("cpus-per-gpu"),
+        symptom=lambda case: (
+            (_counts_whole_cores(case) or "sync loop not progressing" in case.violation.answer)
+            and case.asks("cpus-per-gpu")
+        ),
         example=Example(
             site("gpu:4", nodes=2, cpus=16, sockets=2, threads=2),
             """

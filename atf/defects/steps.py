@@ -39,7 +39,7 @@ def _has_one_gpu_of_first_node(case: Case) -> bool:
 
 
 def _is_refused_for_too_few(case: Case) -> bool:
-    nodes, asked = int(case.request.options.get("nodes", 1)), total(case.request.per_job, "gpu")
+    nodes, asked = case.request.number("nodes") or 1, total(case.request.per_job, "gpu")
     is_few = 1 < nodes <= asked < len(case.given.gpus)
     return case.is_step_refused and _is_overlapping_total(case) and is_few
 
@@ -63,7 +63,7 @@ DEFECTS = (
         fixed_in="23.02.5",
         traits=(Trait.GPUS,),
         workaround="Jobs can ask with --gres instead.",
-        words=(INVALID_GRES,),
+        words=(INVALID_GRES, "Invalid Trackable RESource (TRES) specification"),
         example=Example(
             site("gpu:2"),
             "salloc -Q --gpus-per-node=1 srun --gres=none echo runs || echo refused",
@@ -187,7 +187,7 @@ DEFECTS = (
         traits=(Trait.SEVERAL_GPUS,),
         workaround=_BY_GRES,
         symptom=_is_refused_for_too_few,
-        words=("Unspecified error",),
+        words=("Unspecified error", INVALID_GRES),
         example=Example(
             site("gpu:3", nodes=2),
             "salloc -Q -N2 --gres=gpu:3 srun --overlap -N2 -n2 --gpus=2 echo runs || echo refused",

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from atf.errors import CouldNotCheck
 from atf.explore import standalone
+from atf.explore.events import Event
 from atf.explore.findings import Finding
 from atf.explore.operations import CONTESTS
 
@@ -33,16 +34,18 @@ def write(finding: Finding, parent: Path) -> Path:
 
 
 def timeline(finding: Finding) -> str:
+    return told(finding.timeline)
+
+
+def told(events: Sequence[Event]) -> str:
     """Each operation with Slurm's answers, and with the rules that it broke."""
-    unshown, lines = standalone.unshown_variables(finding.timeline), []
-    untold = finding.violations
-    for number, event in enumerate(finding.timeline, 1):
+    unshown, lines = standalone.unshown_variables(events), []
+    untold = list({str(each): each for event in events for each in event.violations}.values())
+    for number, event in enumerate(events, 1):
         # A violation lasts, and is judged anew after every operation.
         wrong = [each for each in untold if str(each) in map(str, event.violations)]
         untold = [each for each in untold if each not in wrong]
-        lines.append(
-            f"{number:2}. {event.time - finding.timeline[0].time:6.2f} s  {event.operation}"
-        )
+        lines.append(f"{number:2}. {event.time - events[0].time:6.2f} s  {event.operation}")
         is_contest = event.operation.verb in CONTESTS
         answers = [
             *[f"in use: {event.used}"] * bool(event.used),
@@ -50,7 +53,7 @@ def timeline(finding: Finding) -> str:
             *[f"reserved: {','.join(event.reserved)}"] * bool(event.reserved),
             *[f"made way: {', '.join(event.jobs)}"] * bool(event.jobs and is_contest),
             *(f"job {name} has: {gres}" for name, gres in event.given.items()),
-            *(f"a task sees: {told}" for told in event.told_without(unshown)),
+            *(f"a task sees: {line}" for line in event.told_without(unshown)),
             *(f"WRONG, {violation}" for violation in wrong),
         ]
         lines += [textwrap.indent(answer, " " * 16) for answer in answers]

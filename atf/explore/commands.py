@@ -4,27 +4,40 @@ from __future__ import annotations
 
 import re
 import shlex
+import time
 from collections.abc import Sequence
 
 from atf.errors import CouldNotCheck
-from atf.explore.operations import Operation, Verb
+from atf.explore.operations import Operation, Verb, Way
 from atf.jobs.gate import GPU_VARIABLES
 from atf.slurm import answers
+from atf.slurm.options import as_words
 from atf.slurm.records import JobRecord
 
 _GRANT = re.compile(r"^\s+Nodes=(\S+) (CPU_IDs=.* GRES=\S*)", re.MULTILINE)
 _JOB_ID = re.compile(r"(?:^(?=\d+$)|Granted job allocation |step for job )(\d+)", re.MULTILINE)
+_FORECAST = re.compile(r"to start at (\d+) .* on nodes (\S+)")
 _REPORTED = ("SLURMD_NODENAME", "SLURM_STEP_ID", "SLURM_CPUS_ON_NODE", *GPU_VARIABLES)
 _LINE = " \\\n    ".join(f"${{{name}+{name}=${name}}}" for name in _REPORTED)
 
 # In seconds. A node takes a launch in the second of a requeue for one of the run before.
 REQUEUE_PAUSE = 1
+# A node takes two seconds to stop tasks. Orders that pile up meanwhile are obeyed in any order.
+SUSPEND_PAUSE = 2.2
+# In minutes. Time limits are multiples of it, so the seconds that a scenario takes do not count.
+TIME_STEP = 20
 RACERS = 3
 # In seconds: how long a job that is due may take to start, and backfill to look at one that waits.
 # Slurm preempts for one job only once in KillWait and MessageTimeout, which are 12 s together.
 START_WAIT, PLAN_WAIT = 25, 3
 URGENT, RESERVATION = "urgent", "mine"
 TASK_FILE, RUN_FILE, RECORD_FILE = "task.sh", "run.sh", "record"
+_PREFIXES = {"salloc": "SALLOC", "sbatch": "SBATCH", "srun": "SLURM"}
+# The options that each of the three also takes from its environment.
+_VARIABLES = (
+    "cpus-per-gpu", "gpu-bind", "gpu-freq", "gpus", "gpus-per-node", "gpus-per-task", "gres",
+    "gres-flags", "mem-per-gpu", "tres-bind", "tres-per-task",
+)  # fmt: skip
 SCRIPTS = {
     TASK_FILE: f"""\
 #!/bin/sh
@@ -47,9 +60,28 @@ echo {_LINE}
 
 def launch(operation: Operation, job_id: str = "") -> list[str]:
     """What starts a job or a step. It is run in a folder that has the SCRIPTS."""
+    if operation.way is Way.OPTION:
+        return _with_options(operation, job_id)
+    command = _with_options(operation, job_id)[0]
+    names = (*_VARIABLES, *["ntasks-per-gpu"] * (command == "srun"))
+    options = operation.request.options
+    moved = {name: value for name, value in options.items() if name in names}
+    rest = {name: value for name, value in options.items() if name not in names}
+    argv = _with_options(operation.asking(rest), job_id)
+    if operation.way is Way.VARIABLE:
+        spelt = {name.upper().replace("-", "_"): value for name, value in moved.items()}
+        return ["env", *(f"{_PREFIXES[command]}_{k}={v}" for k, v in spelt.items()), *argv]
+    directives = (f"#SBATCH {word}" for word in as_words(moved))
+    script = shlex.join(["#!/bin/sh", *directives, f"exec ./{TASK_FILE} {operation.name}"])
+    return ["sh", "-c", f"printf '%s\\n' {script} | {shlex.join(argv[:-2])}"]
+
+
+def _with_options(operation: Operation, job_id: str) -> list[str]:
     asked = operation.request.argv
     if operation.verb in (Verb.ALLOCATE, Verb.RACE):
         return ["salloc", "--no-shell", "--immediate", *asked]
+    if operation.verb is Verb.FORECAST:
+        return ["env", "SLURM_TIME_FORMAT=%s", "srun", "--test-only", *asked, "true"]
     if operation.verb is Verb.RUN:
         job = ["--immediate", *asked, f"./{RUN_FILE}"]
         if operation.step is None:
@@ -87,6 +119,11 @@ def update(operation: Operation, job_id: str) -> list[str]:
     return [*[f"update JobId={job_id} Gres={gres}"] * bool(gres), f"release {job_id}"]
 
 
+def shrink(job_id: str, kept: Sequence[str]) -> list[str]:
+    """It leaves two scripts in its working folder."""
+    return ["scontrol", "update", f"JobId={job_id}", f"NodeList={','.join(kept)}"]
+
+
 def rivals(operation: Operation) -> tuple[Operation, Operation]:
     """The two jobs of a queue, or the one outside a reservation and the one inside it."""
     name, request = operation.name, operation.request
@@ -112,6 +149,13 @@ def resume(node: str) -> str:
 def job_id(answer: str) -> str | None:
     found = _JOB_ID.search(answer)
     return found[1] if found else None
+
+
+def forecast(answer: str) -> tuple[str, int] | None:
+    """The nodes that `--test-only` names, and the minutes until then."""
+    if not (found := _FORECAST.search(answer)):
+        return None
+    return found[2], round((int(found[1]) - time.time()) / 60 / TIME_STEP) * TIME_STEP
 
 
 def refusal(complaint: str) -> str:

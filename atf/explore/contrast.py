@@ -48,7 +48,7 @@ class Pair(Driver):
             yield Violation(Rule.DIFFERS, text, (hold,), about or About.GPUS)
 
 
-_UNSEEN = {Rule.CRASH, Rule.NOT_RETURNED, Rule.NOT_KEPT, Rule.FORGOTTEN}
+_UNSEEN = {Rule.CRASH, Rule.NOT_RETURNED, Rule.NOT_KEPT, Rule.FORGOTTEN, Rule.COMPLAINT}
 
 
 @contextlib.contextmanager

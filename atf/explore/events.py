@@ -32,6 +32,8 @@ class Event:
     """What a new job was given on each of its nodes."""
     reserved: list[str] = field(default_factory=list)
     """The nodes that it set aside."""
+    kept: list[str] = field(default_factory=list)
+    """The nodes that a job was shrunk to."""
     history: History = field(default_factory=History)
     """What the operation began, beside all that was held meanwhile."""
     violations: Sequence[Violation] = ()

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from atf.cluster.shape import NodeShape
 from atf.errors import BadInput
-from atf.explore import combinations
+from atf.explore import combinations, crowds
 from atf.explore.layout import Generated, Given, Layout, gres_of
 from atf.explore.moves import CHOICES, Move
 from atf.explore.operations import RESTARTS, Operation, Verb
@@ -21,6 +21,7 @@ from atf.slurm.version import Version
 
 _SEQUENCES_PER_LAYOUT = 12
 _SITES_PER_DEAL = 2
+_FLEETS_PER_DEAL, _CROWDS_PER_LAYOUT = 6, 4
 _QUICK: dict[Verb, float] = {
     Verb.ALLOCATE: 9,
     Verb.CANCEL: 5,
@@ -150,6 +151,18 @@ def contested(chance: random.Random, version: Version, gres: str | None = None) 
     return Round(replace(layout, preempt=chance.choice(_PREEMPT_MODES)), moves)
 
 
+def crowded(chance: random.Random, version: Version, gres: str | None = None) -> Round:
+    """A round on several nodes that fill up. Its last scenario is disturbed at one point."""
+    layout = crowds.fleet(chance, version, gres)
+    crowd = crowds.Crowd(layout, version, chance)
+    scenarios = [crowd.scenario(10 * layout.nodes) for _ in range(_CROWDS_PER_LAYOUT)]
+    last = crowd.scenario(4 * layout.nodes)
+    point = chance.randrange(4 * layout.nodes)
+    return Round(
+        layout, [*scenarios, crowds.disturbed(last, chance.choice(crowds.DISTURBANCES), [point])]
+    )
+
+
 def rounds(
     seed: int,
     version: Version,
@@ -162,6 +175,7 @@ def rounds(
     `version` is the oldest that they are to run on.
     """
     chance, contests = random.Random(seed), random.Random(f"contests {seed}")
+    fleets = random.Random(f"fleets {seed}")
     sites = [site for site in combinations.SITES.values() if site.suits(version)]
     while True:
         for family in chance.sample(FAMILIES, len(FAMILIES)):
@@ -172,6 +186,7 @@ def rounds(
         # A twin has its site's partitions, and releases may rightly pick other jobs to preempt.
         if not (fixed or against):
             yield contested(contests, version, gres)
+            yield from (crowded(fleets, version, gres) for _ in range(_FLEETS_PER_DEAL))
         # Releases differ most in what they make of options that meet.
         for site in chance.sample(sites, len(sites) if against else _SITES_PER_DEAL):
             factors = combinations.ANYWHERE if fixed or gres else site.factors

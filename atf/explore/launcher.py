@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from atf.cluster.polling import Backoff
+from atf.cluster.request import Request
 from atf.errors import CouldNotCheck
 from atf.explore import commands
 from atf.explore.events import Event
@@ -13,13 +16,16 @@ from atf.explore.operations import Operation, Verb
 from atf.explore.single import Run
 from atf.explore.stage import Running, Stage
 from atf.explore.tasks import variables, views_by_node
-from atf.rules import counts, grants
+from atf.rules import counts, forecast, grants
 from atf.rules.history import WAITS, Hold, Refusal
+from atf.slurm import hostlist
 from atf.slurm.commands import stop
+from atf.slurm.gres import Allocation
 from atf.slurm.records import JobRecord
 from atf.slurm.releases import silent_wait
+from atf.waits.reasons import is_about_resources
 
-_NO_ROOM = ("Resources", "Priority", "BadConstraints")
+_NO_ROOM = ("Priority", "BadConstraints")
 
 
 class Launcher(Stage):
@@ -34,7 +40,21 @@ class Launcher(Stage):
             event.history.violations += counts.returned(nodes, self.nodes, self.holds)
             event.allocations = list(record.allocations.values())
         run = Run(operation, record, event.told, event.refusal)
-        run.enter(event.history, self.nodes, () if self.jobs else self._open)
+        run.enter(event.history, self.nodes, self._open, self._job_holds, self._fabric)
+
+    def _forecast(self, operation: Operation, event: Event) -> None:
+        name, said = operation.name, self.sandbox.slurm.run(commands.launch(operation)).stderr
+        if not (found := commands.forecast(said)):
+            event.refusal = commands.refusal(said)
+            self._note_refusal(operation, event, was_alone=True)  # in time, every job ends
+            return
+        names, minutes = found
+        event.given[name] = f"{names} in {minutes} minutes"
+        nodes = (self.nodes[each] for each in hostlist.expand(names))
+        job = [Hold(name, node, operation.request, (), Allocation()) for node in nodes]
+        event.history.violations += forecast.violations(
+            job, minutes, self._open, self._job_holds, self._fabric
+        )
 
     def _race(self, operation: Operation, event: Event) -> None:
         argv, run = commands.launch(operation), self.sandbox.slurm.run
@@ -60,7 +80,7 @@ class Launcher(Stage):
                 self._cancel([job])
             else:
                 self._await_start(job, event)
-        self._note_refusal(operation, event, was_alone=not self.jobs)
+        self._note_refusal(operation, event)
 
     def _hand_in(self, operation: Operation, event: Event) -> Running | None:
         """The job, unless Slurm turns it down."""
@@ -79,8 +99,8 @@ class Launcher(Stage):
 
         def is_decided() -> bool:
             record = self._console.job(job.id)
-            has_no_room = record.reason in _NO_ROOM or time.monotonic() > silent_until
-            return record.state != "PENDING" or has_no_room
+            has_no_room = record.reason in _NO_ROOM or is_about_resources(record.reason)
+            return record.state != "PENDING" or has_no_room or time.monotonic() > silent_until
 
         if job.is_batch:
             self._wait(f"the scheduler to look at job {job.name}", is_decided, 0.2, 0.3)
@@ -115,7 +135,28 @@ class Launcher(Stage):
         for command in start_again:
             self._console.do(command)
         self._await_start(job, event)
-        self._note_refusal(job, event, was_alone=not self.jobs)
+        self._note_refusal(job, event)
+
+    def _shrink(self, job: Running, operation: Operation, event: Event) -> None:
+        """It gives up one node, though not its first, on which its script runs."""
+        gone = job.holds[1 + operation.request.number("drop") % (len(job.holds) - 1)]
+        kept = [hold for hold in job.holds if hold is not gone]
+        event.kept = [hold.node.name for hold in kept]
+        result = self.sandbox.slurm.run(commands.shrink(job.id, event.kept), cwd=self._tasks.folder)
+        if not result.ok:
+            raise CouldNotCheck(str(result))
+        nodes = self._await_end([job])
+        # What it asked for in all no longer holds, and its record no longer has to say so.
+        for name in ("nodes", "ntasks", "nodelist"):
+            job.request = job.request.without(name)
+        if job.request.per_job:
+            left = sum(len(hold.allocation.gpus) for hold in kept)
+            gpus = re.sub(r"\d+$", str(left), job.request.options["gpus"])
+            job.request = Request({**job.request.options, "gpus": gpus})
+        job.holds = [replace(hold, request=job.request, end=None, record=None) for hold in kept]
+        self.jobs[job.name] = job
+        self._check_kept([job], event)
+        self._check_returned(nodes, event)
 
     def _start_step(self, job: Running, operation: Operation, event: Event) -> None:
         name, log = operation.name, self._tasks.prepare(operation.name)
@@ -135,11 +176,11 @@ class Launcher(Stage):
                 event.refusal = WAITS
             return bool(event.refusal)
 
-        self._wait(f"step {name} to start", is_decided)
+        self._wait(f"step {name} ({step.request}) to start", is_decided)
         if event.refusal:
             stop(srun)
             del self.steps[name]
-            refusal = Refusal(name, step.request, event.refusal, not rivals, job=job.holds)
+            refusal = Refusal(name, step.request, event.refusal, True, job=job.holds, beside=rivals)
             event.history.refusals.append(refusal)
             return
         event.told = self._tasks.told(name)

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
 from atf.cluster.shape import NodeShape, Shape
+from atf.conf.topology import Fabric
 from atf.explore.commands import URGENT
 from atf.slurm.gres import SHARED, parse_gres, total
 
-_CORES_PER_SOCKET = 16
 _TIERS = (
     "PartitionName=main Nodes=ALL Default=YES DefaultTime=20 PriorityTier=1",
     f"PartitionName={URGENT} Nodes=ALL DefaultTime=20 PriorityTier=2 PreemptMode=OFF",
@@ -63,6 +63,16 @@ class Generated:
     """`SelectTypeParameters`."""
     preempt: str = ""
     """`PreemptMode`. With it come a partition that preempts, and time limits for backfill."""
+    cores: int = 16
+    """Of each socket."""
+    threads: int = 1
+    weights: tuple[int, ...] = ()
+    """Each node's `Weight`."""
+    fabric: Fabric = field(default_factory=Fabric)
+    scheduler: str = ""
+    """One of `SchedulerParameters`."""
+    oversubscribes: bool = False
+    """Whether two jobs may have the same CPUs."""
     keeps_gres: bool = False
     """Whether the user chose `gres`, so that it is not for shrinking."""
     against: Path | None = None
@@ -80,21 +90,33 @@ class Generated:
         node = NodeShape(
             count=self.nodes,
             gres=self.gres,
-            cpus=2 * _CORES_PER_SOCKET,
+            cpus=2 * self.cores * self.threads,
             sockets=2,
+            threads=self.threads,
             gres_conf=(*self._gpu_lines(), *self._share_lines()),
         )
-        settings = {"SelectTypeParameters": ",".join(self.select)}
+        weighed = (replace(node, count=1, settings={"Weight": str(n)}) for n in self.weights)
+        settings = {"SelectTypeParameters": ",".join(self.select), **self.fabric.settings}
+        settings |= {"SchedulerParameters": self.scheduler} if self.scheduler else {}
+        shape = Shape(tuple(weighed) or (node,), settings, files=self.fabric.files)
+        if self.oversubscribes:
+            return replace(shape, partitions=[f"{shape.partitions[0]} OverSubscribe=FORCE:2"])
         if not self.preempt:
-            return Shape((node,), settings)
+            return shape
         settings |= {"PreemptType": "preempt/partition_prio", "PreemptMode": self.preempt}
-        return Shape((node,), settings, partitions=_TIERS)
+        return replace(shape, settings=settings, partitions=_TIERS)
 
     def simpler(self) -> Iterator[Layout]:
-        plain = replace(self, nodes=1, sockets=(), flag="", select=("CR_CPU",))
+        flat = replace(self, weights=(), fabric=Fabric())
+        plain = replace(flat, nodes=1, sockets=(), flag="", select=("CR_CPU",), threads=1)
         candidates = [
             plain,
-            replace(self, nodes=1),
+            replace(flat, nodes=1),
+            replace(flat, nodes=max(1, self.nodes - 1)),
+            replace(self, weights=()),
+            replace(self, fabric=Fabric()),
+            replace(self, threads=1),
+            replace(self, scheduler="", oversubscribes=False),
             replace(self, sockets=()),
             replace(self, flag=""),
             replace(self, preempt=""),
@@ -109,6 +131,12 @@ class Generated:
             f"{self.nodes} x {self.gres}",
             self.split and f"shares {_joined(self.split)}",
             self.sockets and f"GPUs on sockets {_joined(self.sockets)}",
+            self.cores != Generated.cores and f"{self.cores} cores a socket",
+            self.threads > 1 and f"{self.threads} threads a core",
+            self.weights and f"weights {_joined(self.weights)}",
+            self.fabric.units and self.fabric,
+            self.scheduler,
+            self.oversubscribes and "OverSubscribe=FORCE:2",
             self.flag and f"Flags={self.flag}",
             ",".join(self.select),
             self.preempt and f"PreemptMode={self.preempt}",
@@ -136,8 +164,8 @@ class Generated:
         for index, type_ in enumerate(self.types):
             line = "Name=gpu" + (f" Type={type_}" if type_ else "") + f" File={{dev}}/gpu{index}"
             if self.sockets:
-                first = self.sockets[index] * _CORES_PER_SOCKET
-                line += f" Cores={first}-{first + _CORES_PER_SOCKET - 1}"
+                first = self.sockets[index] * self.cores
+                line += f" Cores={first}-{first + self.cores - 1}"
             yield line
 
     def _share_lines(self) -> Iterator[str]:

@@ -20,12 +20,14 @@ class Verb(enum.Enum):
     PREEMPT = "preempt for"
     QUEUE = "queue two of"
     RESERVE = "reserve nodes for"
+    FORECAST = "ask for a forecast of"
     CANCEL = "cancel"
     START_STEP = "start step"
     END_STEP = "end step"
     SUSPEND = "suspend"
     RESUME = "resume"
     REQUEUE = "requeue"
+    SHRINK = "shrink"
     RESTART = "restart the controller"
     TAKE_OVER = "restart the controller as a backup"
     RECONFIGURE = "reconfigure"
@@ -33,8 +35,24 @@ class Verb(enum.Enum):
     CANCEL_ALL = "cancel all jobs"
 
 
+class Way(enum.Enum):
+    """How a job's GPU options reach Slurm."""
+
+    OPTION = ""
+    VARIABLE = "by variables"
+    DIRECTIVE = "by #SBATCH"
+
+
 CONTESTS = (Verb.PREEMPT, Verb.QUEUE, Verb.RESERVE)
-BEGINNINGS = (Verb.ALLOCATE, Verb.SUBMIT, Verb.RUN, Verb.UPDATE, Verb.RACE, *CONTESTS)
+BEGINNINGS = (
+    Verb.ALLOCATE,
+    Verb.SUBMIT,
+    Verb.RUN,
+    Verb.UPDATE,
+    Verb.RACE,
+    Verb.FORECAST,
+    *CONTESTS,
+)
 RESTARTS = (Verb.RESTART, Verb.TAKE_OVER, Verb.RECONFIGURE)
 
 
@@ -47,6 +65,13 @@ class Operation:
     request: Request = field(default_factory=lambda: Request({}))
     step: Request | None = None
     """For a run: the step that salloc is to launch. Without one, srun submits the job."""
+    way: Way = Way.OPTION
+
+    @classmethod
+    def parse(cls, text: str) -> Operation:
+        """From `allocate A gres=gpu:1`: a verb by its name, and long options without dashes."""
+        verb, name, *options = f"{text.strip()} ".split(" ")
+        return cls(Verb[verb.upper()], name, Request.parse(" ".join(options)))
 
     @property
     def job(self) -> str:
@@ -57,7 +82,8 @@ class Operation:
 
     def __str__(self) -> str:
         step = ["with a step", *self.step.argv] if self.step else []
-        return " ".join(filter(None, [self.verb.value, self.name, *self.request.argv, *step]))
+        words = [self.verb.value, self.name, *self.request.argv, self.way.value, *step]
+        return " ".join(filter(None, words))
 
 
 def job_name(number: int) -> str:

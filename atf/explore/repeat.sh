@@ -56,12 +56,23 @@ plan() {
         END { print (start && start + slack < end ? "too early" : "nothing") }'
 }
 
+# Arguments: the minutes to round to, and a command with --test-only.
+forecast() {
+    step=$1 && shift
+    "$@" 2>&1 | sed -n 's/.*to start at \([0-9]*\) .* on nodes \([^ ]*\).*/\1 \2/p' |
+        awk -v now="$(date +%s)" -v step="$step" '
+            { print $2, "in", int(($1 - now) / 60 / step + 0.5) * step, "minutes" }' | one_line
+}
+
 told() { sort "$1.told" | sed -E "s/ (@UNSHOWN@)=[^ ]*//g" | one_line; }
 
 used() {
     scontrol --details show node |
         sed -n 's/^NodeName=\([^ ]*\).*/\1/p; s/^ *GresUsed=//p' | one_line
 }
+
+# The error, with N for each number, if a daemon has logged it.
+complaint() { sed 's/[0-9][0-9]*/N/g' log/*.log | grep -Fo -e "$1" | sort -u | one_line; }
 
 one_line() { paste -s -d ' ' - | grep . || echo nothing; }
 
@@ -88,6 +99,7 @@ is_planned() { job_has "$1" 'StartTime=[0-9]'; }
 has_told() { [ "$(wc -l <"$1.told")" -ge "$2" ]; }
 is_gone() { ! kill -0 "$1" 2>/dev/null; }
 is_empty() { [ -z "$(squeue --noheader "$@" 2>/dev/null)" ]; }
+is_settled() { ! scontrol show node | grep -q COMPLETING; }
 has_left() { ! scontrol show step 2>/dev/null | grep -q "SrunHost:Pid=.*:$1\$"; }
 is_up() { scontrol show node >nodes 2>&1 && ! grep -Eq 'SlurmdStartTime=None|RESPOND' nodes; }
 
@@ -96,7 +108,7 @@ await_script() {
     await script_is_decided "$@"
     has_told "$1" 1 || [ -z "$2" ] || scancel "$2"
 }
-script_is_decided() { has_told "$1" 1 || job_has "$2" 'Reason=(Resources|Priority|BadConstraints)'; }
+script_is_decided() { has_told "$1" 1 || job_has "$2" 'Reason=(Resources|Priority|BadC|.*topology)'; }
 
 # Arguments: the step's name, its number of tasks and its srun. A step that has to wait is withdrawn.
 await_step() {
@@ -181,6 +193,7 @@ start_slurm() {
         awk -v port="$port" '/@PORT@/ { sub(/@PORT@/, port++) } 1' "$here/$name" |
             sed "s|@DIR@|$dir|g; s|@USER@|$(id -un)|; s|@ADDRESS@|${address:-127.0.0.1}|" >$name
     done
+    [ ! -e "$here/topology.conf" ] || cp "$here/topology.conf" .
     # Listen on the host's own address. Where that is loopback alone, Slurm needs the second form.
     if [ -n "$address" ]; then network=NoCtldInAddrAny,NoInAddrAny; else network=EnableIPv6; fi
     echo "CommunicationParameters=$network" >>slurm.conf

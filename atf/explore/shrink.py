@@ -7,11 +7,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from atf.explore.layout import Generated, Layout
-from atf.explore.operations import BEGINNINGS, CONTESTS, RESTARTS, Operation, Verb, renamed
+from atf.explore.operations import BEGINNINGS, CONTESTS, RESTARTS, Operation, Verb, Way, renamed
 from atf.rules import fits
 
 _SLOW = (*RESTARTS, Verb.SUSPEND, Verb.RESUME, Verb.REQUEUE, Verb.MEND, *CONTESTS)
-_DISPENSABLE = ("exclusive", "nodelist", "overlap", "mem", "cpus-per-task")
+_DISPENSABLE = (
+    "exclusive", "nodelist", "overlap", "mem", "cpus-per-task", "cpus-per-gpu", "mem-per-cpu",
+    "mem-per-gpu", "exclude", "distribution", "gres-flags", "ntasks-per-node", "use-min-nodes",
+    "switches", "spread-segments", "consolidate-segments", "segment", "spread-job", "time",
+)  # fmt: skip
 
 
 class Scenario(NamedTuple):
@@ -29,7 +33,8 @@ def shrink(scenario: Scenario, trial: Trial, suspects: Sequence[str] = ()) -> Sc
 
     def attempt(candidate: Scenario) -> Scenario | None:
         key = repr((candidate.layout, renamed(candidate.operations)))
-        if key in tried or not candidate.operations:
+        jobs = (each.request for each in candidate.operations if each.verb in BEGINNINGS)
+        if key in tried or not (candidate.operations and all(map(fits.is_legal, jobs))):
             return None
         tried.add(key)
         return trial(candidate)
@@ -132,8 +137,10 @@ def _on_simpler_layouts(scenario: Scenario) -> Iterator[Scenario]:
 
 
 def _not_batch(operation: Operation) -> Operation:
-    is_plain = operation.verb is Verb.RUN or operation.verb not in BEGINNINGS
-    return operation if is_plain else dataclasses.replace(operation, verb=Verb.ALLOCATE)
+    is_plain = operation.verb in (Verb.RUN, Verb.FORECAST) or operation.verb not in BEGINNINGS
+    if is_plain:
+        return operation
+    return dataclasses.replace(operation, verb=Verb.ALLOCATE, way=Way.OPTION)
 
 
 def _on_one_node(operation: Operation) -> Operation:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from atf.cluster.node import Node
 from atf.cluster.request import Request
+from atf.conf.topology import Fabric
 from atf.explore.operations import Operation
 from atf.explore.tasks import views_by_node
 from atf.rules import grants
@@ -25,11 +26,19 @@ class Run:
     refusal: str
     """Of the job, or else of its step."""
 
-    def enter(self, history: History, nodes: Mapping[str, Node], idle: Sequence[Node]) -> None:
-        """`idle` are the nodes on which what fits is due."""
+    def enter(
+        self,
+        history: History,
+        nodes: Mapping[str, Node],
+        open_: Sequence[Node],
+        beside: Sequence[Hold] = (),
+        fabric: Fabric | None = None,
+    ) -> None:
+        """On the nodes in `open_`, what fits beside the other jobs is due."""
         name, request, own = self.operation.name, self.operation.request, self.operation.step
         if self.record is None:
-            history.refusals.append(Refusal(name, request, self.refusal, bool(idle), idle))
+            refusal = Refusal(name, request, self.refusal, True, open_, (), beside, fabric)
+            history.refusals.append(refusal)
             return
         views = views_by_node(self.told, nodes, in_step=True)
         job = [

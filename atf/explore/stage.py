@@ -9,15 +9,16 @@ from dataclasses import dataclass, field
 
 from atf.cluster.polling import ticks
 from atf.cluster.request import Request
+from atf.conf import conffile, topology
 from atf.errors import BadInput, CouldNotCheck
 from atf.explore import commands
 from atf.explore.console import Console
 from atf.explore.events import Event
 from atf.explore.operations import Operation
 from atf.explore.tasks import Tasks
-from atf.rules import counts, history
+from atf.rules import books, counts, history
+from atf.rules.alike import Attempt
 from atf.rules.history import Hold, Refusal
-from atf.rules.violation import Rule, Violation
 from atf.sandbox.provider import Sandbox
 from atf.slurm.commands import stop
 from atf.slurm.records import NodeRecord
@@ -51,6 +52,8 @@ class Stage:
         self.steps: dict[str, Running] = {}
         home = sandbox.route_to([]).partition
         self._open = [n for n in self.nodes.values() if sandbox.route_to([n]).partition == home]
+        self._fabric = _fabric_of(sandbox)
+        self._attempts: list[Attempt] = []
         self._console = console
         self._tasks = Tasks(sandbox.workspace.path, sandbox.slurm)
         self._ended: list[Hold] = []
@@ -65,9 +68,22 @@ class Stage:
         """What is held now."""
         return [hold for each in (*self.jobs.values(), *self.steps.values()) for hold in each.holds]
 
+    @property
+    def _job_holds(self) -> list[Hold]:
+        return [hold for job in self.jobs.values() for hold in job.holds]
+
+    @property
+    def _has_suspended(self) -> bool:
+        """Whether some job holds its GPUs and memory, but not its CPUs."""
+        return any(job.is_suspended for job in self.jobs.values())
+
+    def _has_steps(self, job: Running) -> bool:
+        return any(step.job is job for step in self.steps.values())
+
     def is_idle(self) -> bool:
         """Cancels all jobs, and tells whether the nodes have everything back."""
         nodes = self._cancel(list(self.jobs.values())) if self.jobs else self._console.nodes()
+        self._attempts.clear()
         return not any(node.trouble or node.gres_in_use for node in nodes)
 
     def _cancel(self, jobs: list[Running]) -> list[NodeRecord]:
@@ -99,13 +115,21 @@ class Stage:
     def _check_returned(self, records: list[NodeRecord], event: Event) -> None:
         event.used = " ".join(f"{node.name} {node.fields.get('GresUsed')}" for node in records)
         event.history.violations += counts.returned(records, self.nodes, self.holds)
+        if not (self._has_suspended or event.history.violations):
+            event.history.violations += books.counted(records, self.nodes, self._job_holds)
 
-    def _note_refusal(self, job: Operation | Running, event: Event, *, was_alone: bool) -> None:
-        """`was_alone`: nothing ran beside it that it could not push aside."""
+    def _note_refusal(
+        self, job: Operation | Running, event: Event, *, was_alone: bool | None = None
+    ) -> None:
+        """In a contest, `was_alone` says that it could push aside all that ran beside it."""
         if event.refusal:
             nodes = [node for node in self._open if node.name in (event.reserved or self.nodes)]
-            refusal = Refusal(job.name, job.request, event.refusal, was_alone, nodes)
-            event.history.refusals.append(refusal)
+            is_due, beside = (True, self._job_holds) if was_alone is None else (was_alone, [])
+            event.history.refusals.append(
+                Refusal(
+                    job.name, job.request, event.refusal, is_due, nodes, (), beside, self._fabric
+                )
+            )
 
     def _check_kept(self, jobs: list[Running], event: Event) -> None:
         for job in jobs:
@@ -114,13 +138,6 @@ class Stage:
                 raise CouldNotCheck(f"job {job.name} is {record.state}, though nothing ended it")
             event.given[job.name] = commands.given(record)
             event.history.violations += counts.kept(job.holds, record.allocations)
-
-    def _crash(self) -> Violation | None:
-        daemons = ("slurmctld", *self.nodes)
-        if not (ended := [name for name in daemons if self.sandbox.keeper.has_ended(name)]):
-            return None
-        text = f"the daemon {ended[0]} ended. {self.sandbox.keeper.last_words(ended[0])}"
-        return Violation(Rule.CRASH, text, ())
 
     def _wait(
         self, what: str, is_done: Callable[[], bool], first: float = 0.03, longest: float = 0.05
@@ -132,3 +149,10 @@ class Stage:
                 return
             self.sandbox.keeper.check()
         raise CouldNotCheck(f"timed out after {_PATIENCE} s waiting for {what}")
+
+
+def _fabric_of(sandbox: Sandbox) -> topology.Fabric:
+    lines = (
+        conffile.read(sandbox.path / topology.FILE) if topology.FILE in sandbox.shape.files else ()
+    )
+    return topology.Fabric.of(sandbox.shape.settings.get("TopologyPlugin", ""), lines)

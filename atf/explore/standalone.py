@@ -8,6 +8,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from atf.conf import topology
 from atf.explore import commands
 from atf.explore.events import Event
 from atf.explore.operations import CONTESTS, RESTARTS, Operation, Verb
@@ -21,7 +22,7 @@ from atf.slurm.environment import DEVICE_VARIABLES, SCRUBBED_NAMES
 def configuration(sandbox: Sandbox) -> dict[str, str]:
     """slurm.conf and gres.conf, with placeholders for what belongs to one machine and one run."""
     files = {}
-    for name in ("slurm.conf", "gres.conf"):
+    for name in ("slurm.conf", "gres.conf", *{topology.FILE} & {*sandbox.shape.files}):
         text = (sandbox.path / name).read_text().replace(str(sandbox.path), "@DIR@")
         text = re.sub(r"^(Slurmd?User)=.*", r"\1=@USER@", text, flags=re.MULTILINE)
         text = re.sub(r"^(PluginDir|CommunicationParameters)=.*\n", "", text, flags=re.MULTILINE)
@@ -34,7 +35,13 @@ def configuration(sandbox: Sandbox) -> dict[str, str]:
 def script(about: str, timeline: Sequence[Event], files: dict[str, str]) -> str:
     unshown = unshown_variables(timeline)
     paragraphs = (
-        "\n".join([f"echo {shlex.quote(f'{number}. {event.operation}')}", *_lines(event, unshown)])
+        "\n".join(
+            [
+                f"echo {shlex.quote(f'{number}. {event.operation}')}",
+                *_lines(event, unshown),
+                *_complaints(event),
+            ]
+        )
         for number, event in enumerate(timeline, 1)
     )
     patterns = re.findall(r"@DIR@/dev/((?:[\w.-]|\[[\d,-]+\])+)", files["gres.conf"])
@@ -94,6 +101,7 @@ def _lines(event: Event, unshown: Sequence[str]) -> Iterator[str]:
             yield f"await has_left ${srun}"
         case Verb.SUSPEND | Verb.RESUME:
             yield f"scontrol {verb.value} {job}"
+            yield from [f"sleep {commands.SUSPEND_PAUSE}"] * (verb is Verb.SUSPEND)
         case Verb.REQUEUE:
             withdraw, *start_again = commands.requeue(job)
             yield f"scontrol {withdraw}"
@@ -101,6 +109,12 @@ def _lines(event: Event, unshown: Sequence[str]) -> Iterator[str]:
             yield _saw("used", event.used)
             yield f"sleep {commands.REQUEUE_PAUSE}"
             yield from (f"scontrol {command}" for command in start_again)
+        case Verb.FORECAST:
+            yield _saw(f"forecast {commands.TIME_STEP} {launch}", event.given.get(name, ""))
+            return
+        case Verb.SHRINK:
+            yield " ".join(commands.shrink(job, event.kept)) + " >>commands.log"
+            yield "await is_settled"
         case Verb.RUN:
             yield f"run {launch}"
             yield _saw("ran", " ".join(event.given.values()))
@@ -141,6 +155,12 @@ def _lines(event: Event, unshown: Sequence[str]) -> Iterator[str]:
         yield _saw(f"told {name}", " ".join(event.told_without(unshown))) + why
     if event.used and verb is not Verb.REQUEUE:
         yield _saw("used", event.used)
+
+
+def _complaints(event: Event) -> Iterator[str]:
+    for each in event.violations:
+        if each.rule is Rule.COMPLAINT:
+            yield _saw(f"complaint {shlex.quote(each.answer)}", each.answer)
 
 
 def _preemption(event: Event, unshown: Sequence[str]) -> Iterator[str]:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 
 from atf.defects import Defect, resembling
 from atf.defects.case import Case
 from atf.explore.events import Event
 from atf.explore.operations import Verb
+from atf.rules.violation import Rule
 from atf.slurm.version import Version
 
 _WAYS_TO_COUNT = ("ntasks-per-gpu", "gpus-per-task", "gpus-per-socket", "cpus-per-gpu")
+_WAYS_TO_PLACE = ("gres-flags", "segment", "switches")
 
 
 @dataclass(frozen=True)
@@ -36,4 +39,8 @@ def symptom_of(event: Event, version: Version) -> Symptom:
         # Many things can be wrong with a run, and most come from how it counts GPUs.
         if event.operation.verb is Verb.RUN:
             words += [violation.about.value, *filter(case.request.has, _WAYS_TO_COUNT)]
+        else:
+            words += filter(case.request.has, (*_WAYS_TO_COUNT, *_WAYS_TO_PLACE))
+    if violation.rule in (Rule.COMPLAINT, Rule.CHOICE):
+        words += re.findall(r"[a-z]{3,}", violation.answer.lower())[-3:]
     return Symptom("-".join(words))

@@ -91,7 +91,7 @@ class QueueWatch:
         if waited > provider.queue_patience.seconds:
             provider.queue_patience.lose()
             why = _told(self._causes(record, states))
-            raise CouldNotCheck(f"{said}, after {waited:.0f} s. {why}")
+            raise CouldNotCheck(f"{said}, after {waited:.0f} s. {why}", words=reason)
         if waited > 2:
             provider.progress(f"{said} ({waited:.0f} of {provider.queue_patience.seconds:.0f} s)")
         return is_ours

@@ -44,6 +44,9 @@ def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
     except (NotApplicable, AtUserLimit, pytest.skip.Exception):
         trial_of(item).conclude_skip()
         raise
+    except CouldNotCheck as raised:
+        trial_of(item).blame_slurm(raised)
+        raise
 
 
 @pytest.hookimpl(wrapper=True)
@@ -59,6 +62,9 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
         if not (trial.provider or trial.doubt) or _is_pytests_own(raised):
             raise
         error = raised
+    except CouldNotCheck as raised:
+        trial.blame_slurm(raised)
+        raise
     if trial.provider or error:
         trial.conclude(error)
 

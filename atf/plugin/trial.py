@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from dataclasses import dataclass, field
 
 import pytest
@@ -16,11 +17,14 @@ from atf.jobs.cluster import Cluster
 from atf.jobs.selection import choose_nodes, try_a_job
 from atf.judge import judge
 from atf.plugin.clusters import clusters_of
+from atf.rules import daemons
 from atf.rules.history import History
 from atf.rules.violation import Violation
 from atf.sandbox.pool import require_as_built
 from atf.sandbox.provider import Sandbox
 from atf.suite import is_in_suite
+
+_MISJUDGED = re.compile(r"INVAL|\bgres/")
 
 
 def needs_of(item: pytest.Item) -> Needs:
@@ -86,6 +90,12 @@ class Trial:
                 self.cluster.group.finish()
             except AssertionError as late:
                 error = late
+            except CouldNotCheck as late:
+                self.blame_slurm(late)
+                raise
+        said = self._what_the_daemons_say()
+        # A known defect may well make Slurm complain, and the test has seen its very symptom.
+        self.history.violations += [] if isinstance(error, defects.KnownDefect) else said
         found = judge(self.history, error)
         self.violations = list(found.violations)
         if found.outcome is Outcome.KNOWN_DEFECT and self.provider:
@@ -104,6 +114,21 @@ class Trial:
             )
         self.went_well = True
 
+    def blame_slurm(self, error: CouldNotCheck) -> None:
+        """Raises Wrong if a check could not be made in a sandbox, and only Slurm can be why."""
+        __tracebackhide__ = True
+        self.violations = self._what_the_daemons_say()
+        causes = [*map(str, self.violations)]
+        if self._own_sandbox and clusters_of(self.item.config).builds_shapes:
+            if error.words not in ("", "None"):
+                causes.append("nobody else uses the sandbox, and it has no policy against the job")
+            with contextlib.suppress(AtfError):
+                nodes = self._own_sandbox.look_at(self._own_sandbox.inventory.nodes, anew=True)
+                troubles = filter(None, (node.trouble for node in nodes.values()))
+                causes += [f"node {each}" for each in troubles if _MISJUDGED.search(each)]
+        if causes:
+            raise Wrong("\n".join([str(error), *causes])) from error
+
     def conclude_skip(self) -> None:
         """A skip hides neither a broken rule nor a sandbox that lacks what it was built with."""
         __tracebackhide__ = True
@@ -121,6 +146,16 @@ class Trial:
             return []
         nodes = self.nodes or [*clusters.given_cluster().inventory.nodes.values()]
         return clusters.acceptance.failing(error.defects, nodes)
+
+    @property
+    def _own_sandbox(self) -> Sandbox | None:
+        """That of one of atf's checks. A site's own test may break its sandbox on purpose."""
+        is_ours = is_in_suite(self.item.path)
+        return self.provider if is_ours and isinstance(self.provider, Sandbox) else None
+
+    def _what_the_daemons_say(self) -> list[Violation]:
+        logs = self._own_sandbox and self._own_sandbox.logs
+        return daemons.violations(logs.crashes(), logs.new_errors()) if logs else []
 
     def _excuse(self, error: BaseException) -> str | None:
         """What, other than Slurm's handling of GPUs, may have made the test fail."""

@@ -1,27 +1,31 @@
-"""What plainly fits is granted: a job on an idle cluster, and a step in an idle job.
+"""What plainly fits is granted: a job beside the other jobs, and a step beside the other steps.
 
 A request plainly fits if some way to lay it out has room for the most that it may take.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from atf.cluster import fit
-from atf.cluster.fit import Amount, Part, Room
+from atf.cluster.fit import Part, Room
 from atf.cluster.limits import amount
 from atf.cluster.node import Node
 from atf.cluster.request import Request
+from atf.conf.topology import Fabric
+from atf.rules import left, topology
 from atf.rules.held import takes_all
 from atf.rules.history import Hold, Refusal
 from atf.rules.violation import Rule, Violation
+from atf.slurm import hostlist
 from atf.slurm.answers import NO_SUCH_NODE
 from atf.slurm.gres import Allocation, total
 
 # Enough for every request that is generated, and it bounds the search on a twin of many nodes.
-_MOST_NODES = 2
+_MOST_NODES = 4
 # srun(1) lets a request have only one option of each of these groups.
 _RIVALS = (
     ("cpus-per-gpu", "cpus-per-task"),
@@ -36,10 +40,41 @@ _RIVALS = (
 
 
 def violations(refusal: Refusal) -> Iterator[Violation]:
-    if holds := _in_its_job(refusal) if refusal.job else _on_idle_nodes(refusal):
+    if holds := _in_its_job(refusal) if refusal.job else _on_the_nodes(refusal):
         kind, where = ("step", "in its idle job") if refusal.job else ("job", "on the idle cluster")
+        if refusal.beside:
+            names = hostlist.compress([hold.node.name for hold in holds])
+            others = ", ".join(dict.fromkeys(hold.holder for hold in refusal.beside))
+            where = f"on {names} beside {others}"
         text = f"{kind} {refusal.holder} fits {where}, but is not granted: {refusal.words}"
         yield Violation(Rule.REFUSED, text, tuple(holds), answer=refusal.words)
+
+
+def places(
+    request: Request, nodes: Sequence[Node], beside: Sequence[Hold], fabric: Fabric
+) -> Iterator[list[Node]]:
+    """Each set of nodes on which a job is due, the smallest first."""
+    usable = (node for node in nodes if may_use(request, node) and _is_promised(request, node))
+    rooms = [each for node in usable for each in left.of_node(node, request, beside)]
+    for place in _places(request, rooms, is_step=False):
+        is_within = not any(0 < amount(node, "MaxNodes") < len(place) for node in place)
+        if is_within and topology.is_promised(fabric, request, [node.name for node in place]):
+            yield place
+
+
+def node_counts(request: Request) -> range:
+    least, _, most = request.options.get("nodes", f"1-{_MOST_NODES}").partition("-")
+    return range(int(least), int(most or least) + 1)
+
+
+def named(request: Request) -> set[str]:
+    """The nodes that it must have."""
+    return set(hostlist.expand(request.options.get("nodelist", "")))
+
+
+def may_use(request: Request, node: Node) -> bool:
+    is_excluded = node.name in hostlist.expand(request.options.get("exclude", ""))
+    return node.meets(request.options.get("constraint", "")) and not is_excluded
 
 
 def is_legal(request: Request) -> bool:
@@ -47,7 +82,7 @@ def is_legal(request: Request) -> bool:
     counts_gpus = request.has("gres", "gpus", "gpus-per-node")
     counts_tasks = request.has("ntasks") or all(map(request.has, ("nodes", "ntasks-per-node")))
     is_total_alone = request.has("gpus") and not request.has("nodes")
-    has_no_gpu = request.shares or request.options.get("gres") == "none"
+    has_no_gpu = request.shares or request.options.get("gres") == "none" or not request.names_gres
     nodes = fit.fewest_nodes(request)
     gpus = fit.gpus_in_all(request, nodes) or 0
     return not (
@@ -61,29 +96,20 @@ def is_legal(request: Request) -> bool:
     )
 
 
-def _on_idle_nodes(refusal: Refusal) -> list[Hold]:
+def _on_the_nodes(refusal: Refusal) -> list[Hold]:
     """What the job could have had."""
-    request = refusal.request
-    rooms = [
-        # No release is sure to gather the shares of several GPUs.
-        replace(Room.idle(node), shares=Amount(max(node.shares, default=0)))
-        for node in refusal.nodes
-        if _is_promised(refusal, node)
-    ]
-    chosen = _place(request, rooms, is_step=False)
-    return [Hold(refusal.holder, room.node, request, (), Allocation(), start=0) for room in chosen]
+    request, nodes = refusal.request, refusal.nodes
+    if refusal.words == NO_SUCH_NODE:
+        # slurm.conf(5) calls it a best effort to meet such memory with more CPUs.
+        nodes = [n for n in nodes if not 0 < amount(n, "MaxMemPerCPU") < request.number("mem")]
+    place = next(places(request, nodes, refusal.beside, refusal.fabric or Fabric()), [])
+    return [Hold(refusal.holder, node, request, (), Allocation(), start=0) for node in place]
 
 
-def _is_promised(refusal: Refusal, node: Node) -> bool:
-    request = refusal.request
-    # slurm.conf(5) calls it a best effort to meet such memory with more CPUs.
-    if 0 < amount(node, "MaxMemPerCPU") < request.number("mem") and refusal.words == NO_SUCH_NODE:
-        return False
+def _is_promised(request: Request, node: Node) -> bool:
     # Slurm does not say what shares a job gets that is also given every GPU of its node.
     has_shares = request.shares or any(item.name != "gpu" for item in request.per_task)
-    if has_shares and fit.takes_whole_node(request, node):
-        return len(node.gpus) == 1
-    return not 0 < amount(node, "MaxNodes") < (request.number("nodes") or _MOST_NODES)
+    return not (has_shares and fit.takes_whole_node(request, node)) or len(node.gpus) == 1
 
 
 def _in_its_job(refusal: Refusal) -> list[Hold]:
@@ -98,33 +124,36 @@ def _in_its_job(refusal: Refusal) -> list[Hold]:
         return []
     nodes = min(len(job), request.number("ntasks") or len(job))
     whole = request.with_defaults({"nodes": str(nodes)})
-    rooms = [Room.of_job(hold.node, hold.allocation) for hold in job]
-    if request.options and not _place(whole, rooms, is_step=True):
+    rooms = [each for hold in job for each in left.of_job(hold, request, refusal.beside)]
+    if request.options and not any(_places(whole, rooms, is_step=True)):
         return []
     parents = [hold for hold in job if request.options.get("nodelist") in (None, hold.node.name)]
     return [Hold(refusal.holder, each.node, request, (), each.allocation, each) for each in parents]
 
 
-def _place(request: Request, rooms: Sequence[Room], *, is_step: bool) -> Sequence[Room]:
-    """The fewest rooms that hold the request between them. Empty if none plainly do."""
+def _places(request: Request, rooms: Sequence[Room], *, is_step: bool) -> Iterator[list[Node]]:
+    """The nodes of each choice of rooms that plainly hold the request between them."""
     if not is_legal(request):
-        return ()
-    named = request.options.get("nodelist")
-    each_room = (room for room in rooms if named in (None, room.node.name))
-    able = [(room, parts) for room in each_room if (parts := _parts(request, room, is_step))]
-    for count in [request.number("nodes")] if request.has("nodes") else range(1, _MOST_NODES + 1):
+        return
+    able = [(each, parts) for each in rooms if (parts := _parts(request, each, is_step))]
+    required = named(request)
+    for count in node_counts(request):
         for chosen in itertools.combinations(able, count):
-            layouts = itertools.product(*(parts for _, parts in chosen))
-            used = [room for room, _ in chosen]
-            if _has_the_types(request, used) and any(_adds_up(request, each) for each in layouts):
-                return used
-    return ()
+            used = [each for each, _ in chosen]
+            names = {each.node.name for each in used}
+            if len(names) == count and required <= names and _has_the_types(request, used):
+                sums = functools.reduce(_sums, (parts for _, parts in chosen))
+                if any(_adds_up(request, count, *each) for each in sums):
+                    yield [each.node for each in used]
 
 
-def _adds_up(request: Request, parts: Sequence[Part]) -> bool:
-    gpus, tasks = map(sum, zip(*parts, strict=True))
-    wanted_tasks = fit.tasks_in_all(request, len(parts), gpus) or len(parts)
-    return tasks == wanted_tasks and gpus == (fit.gpus_in_all(request, len(parts)) or 0)
+def _sums(some: Collection[Part], others: Collection[Part]) -> Collection[Part]:
+    return {Part(a.gpus + b.gpus, a.tasks + b.tasks) for a in some for b in others}
+
+
+def _adds_up(request: Request, nodes: int, gpus: int, tasks: int) -> bool:
+    wanted_tasks = fit.tasks_in_all(request, nodes, gpus) or nodes
+    return tasks == wanted_tasks and gpus == (fit.gpus_in_all(request, nodes) or 0)
 
 
 def _has_the_types(request: Request, rooms: Sequence[Room]) -> bool:
@@ -135,7 +164,7 @@ def _has_the_types(request: Request, rooms: Sequence[Room]) -> bool:
     )
 
 
-def _parts(request: Request, room: Room, is_step: bool) -> list[Part]:
+def _parts(request: Request, room: Room, is_step: bool) -> Collection[Part]:
     """Each part of the request that one node could take."""
     gpus = room.has("gpu").number
     tasks = min(room.cpus.number, fit.tasks_in_all(request, _MOST_NODES, _MOST_NODES * gpus) or 1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from atf.cluster.node import Node
 from atf.cluster.request import Request
@@ -14,6 +14,9 @@ from atf.rules.observations import Observations
 from atf.rules.violation import Violation
 from atf.slurm.releases import NEWEST
 from atf.slurm.version import Version
+
+if TYPE_CHECKING:
+    from atf.conf.topology import Fabric
 
 __all__ = ["WAITS", "History", "Hold", "Refusal", "by_holder", "end"]
 
@@ -29,11 +32,13 @@ class Refusal:
     words: str
     """Slurm's own, or WAITS."""
     was_alone: bool = False
-    """Whether it is certain that nothing else stood in its way, so that what fits was due."""
+    """Whether it is certain that only `beside` stood in its way, so that what fits was due."""
     nodes: Sequence[Node] = ()
     """Those that a job could have had."""
     job: Sequence[Hold] = ()
     """For a step, its job on each node."""
+    beside: Sequence[Hold] = ()
+    fabric: Fabric | None = None
 
 
 @dataclass

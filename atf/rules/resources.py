@@ -28,7 +28,8 @@ _UNDERSTOOD = {
     "gres-flags", "hint", "hold", "immediate", "mem", "mem-per-cpu", "mem-per-gpu", "mincpus",
     "nice", "no-requeue", "nodelist", "nodes", "ntasks", "ntasks-per-gpu", "ntasks-per-node",
     "ntasks-per-socket", "overlap", "partition", "qos", "requeue", "reservation",
-    "sockets-per-node", "threads-per-core", "time", "tres-bind", "wckey",
+    "sockets-per-node", "threads-per-core", "time", "tres-bind", "wckey", "segment", "switches",
+    "spread-job", "use-min-nodes", "spread-segments", "consolidate-segments",
 }  # fmt: skip
 
 

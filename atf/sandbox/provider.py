@@ -22,6 +22,7 @@ from atf.errors import CouldNotCheck
 from atf.sandbox import files, network, programs
 from atf.sandbox.control import Control
 from atf.sandbox.keeper import Keeper
+from atf.sandbox.logs import Logs
 from atf.sandbox.programs import Prefix
 
 _QUEUE_WAIT = 45
@@ -37,6 +38,7 @@ class Sandbox(Provider):
     path: Path
     """The folder with slurm.conf, gres.conf and `log/`."""
     keeper: Keeper
+    logs: Logs
     control: Control
     _STAYS_IDLE = float("inf")
 
@@ -65,6 +67,7 @@ class Sandbox(Provider):
         self.keeper = Keeper(self.path)
         cleanup.callback(self.keeper.close)
         ports = self._claim_ports(claims)
+        self.logs = Logs(self.path / "log", list(self.shape.named_nodes()), self.keeper)
         files.write(self.path, self.shape, used, ports)
         self.workspace = Workspace(self.path, is_local=True)
         cleanup.callback(self.workspace.close)

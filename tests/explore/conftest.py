@@ -1,6 +1,5 @@
 import pytest
 
-from atf.cluster.request import Request
 from atf.explore.operations import Operation, Verb
 
 
@@ -9,10 +8,9 @@ def operations():
     """Reads `allocate A gres=mps:10; cancel A`, with the verbs by their names."""
 
     def operation(text):
-        verb, *rest = text.split()
-        options = {key: value for key, _, value in (word.partition("=") for word in rest[1:])}
-        if verb == "start_step":
-            options = {"nodes": "1", "ntasks": "1", "cpus-per-task": "1", **options}
-        return Operation(Verb[verb.upper()], rest[0] if rest else "", Request(options))
+        parsed = Operation.parse(text)
+        size = {"nodes": "1", "ntasks": "1", "cpus-per-task": "1"}
+        is_step = parsed.verb is Verb.START_STEP
+        return parsed.asking({**size, **parsed.request.options}) if is_step else parsed
 
     return lambda text: [operation(part) for part in text.split(";")]

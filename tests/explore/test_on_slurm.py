@@ -3,13 +3,16 @@
 import itertools
 import os
 import re
+import signal
 import subprocess
+from dataclasses import replace
 
 import psutil
 import pytest
 
 from atf.cluster.polling import happens
 from atf.cluster.shape import NodeShape, Shape
+from atf.conf.topology import Fabric
 from atf.errors import CouldNotCheck
 from atf.explore import bugreport, driver, generate, standalone
 from atf.explore.combinations import operation
@@ -18,7 +21,7 @@ from atf.explore.findings import Finding, play, work_out
 from atf.explore.generate import Round
 from atf.explore.layout import Generated
 from atf.explore.moves import Move
-from atf.explore.operations import Verb
+from atf.explore.operations import Verb, Way
 from atf.explore.search import Search
 from atf.explore.stage import Rejected
 from atf.rules.violation import Rule, Violation
@@ -142,6 +145,37 @@ def test_jobs_that_contend_are_performed_and_scripted(operations, tmp_path):
     assert happens(lambda: not started_by(tmp_path), 20), started_by(tmp_path)
 
 
+def test_topology_shrinking_and_ways_of_asking_are_scripted(operations, tmp_path):
+    first, shrink, second = operations("allocate A gres=gpu:1 nodes=2; shrink A; submit B gpus=1")
+    scenario = [replace(first, way=Way.VARIABLE), shrink, replace(second, way=Way.DIRECTIVE)]
+    scenario += operations("forecast C gres=gpu:1")
+    fabric = Fabric("tree", {"one": ("n1",), "two": ("n2", "n3")})
+    with driving(Generated("gpu:1", nodes=3, fabric=fabric).shape()) as slurm:
+        events = play(slurm, scenario)
+        files = standalone.configuration(slurm.sandbox)
+
+    assert not events[-1].violations
+    assert events[1].kept == ["n2"]
+    assert re.fullmatch("n[13] in 0 minutes", events[3].given["C"])
+    files["repeat.sh"] = standalone.script("", events, files)
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    result = repeat(tmp_path)
+    assert result.returncode == 1, result
+
+
+def test_daemons_complaint_is_a_violation(operations):
+    with driving(Generated("gpu:1").shape()) as slurm:
+        with (slurm.sandbox.path / "log/n1.log").open("a") as log:
+            log.write("[2026-01-01T00:00:00] error: job 7: count underflow\n")
+        first, second = map(slurm.perform, operations("allocate A gres=gpu:1; cancel A"))
+
+    assert [(each.rule, each.answer) for each in first.violations] == [
+        ("complaint", "job N: count underflow")
+    ]
+    assert not second.violations
+
+
 def test_refusal_of_what_fits_is_a_violation(operations):
     with driving(Generated("gpu:1").shape()) as slurm:
         slurm.sandbox.slurm.run(["salloc", "--no-shell", "--gres=gpu:1"])  # as if it had leaked
@@ -165,7 +199,7 @@ def test_violation_that_does_not_repeat_is_unconfirmed(monkeypatch, tmp_path):
 def test_daemon_that_dies_is_a_violation(operations):
     # Commands try to reach the controller for as long as this timeout.
     with driving(Shape(settings={"MessageTimeout": "2"})) as slurm:
-        slurm.sandbox.slurm.run(["scontrol", "shutdown", "slurmctld"])
+        os.kill(int((slurm.sandbox.path / "spool/slurmctld.pid").read_text()), signal.SIGABRT)
         assert happens(lambda: slurm.sandbox.keeper.has_ended("slurmctld"), 60)
         (event,) = play(slurm, operations("allocate B gres=gpu:1"))
 

@@ -1,0 +1,313 @@
+"""Defects in which nodes a job gets, or that it gets none."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from atf.cluster.shape import NodeShape, Shape
+from atf.defects.case import Case
+from atf.defects.record import Defect, Example, Trait, site
+from atf.rules.violation import About, Rule
+from atf.slurm.answers import NO_SUCH_NODE
+
+_GRANTED = "&& echo granted || echo refused"
+_BY_CORE = {"SelectTypeParameters": "CR_Core"}
+
+
+def _with_topology(shape: Shape, plugin: str, *lines: str) -> Shape:
+    settings = {**shape.settings, "TopologyPlugin": f"topology/{plugin}"}
+    return replace(shape, settings=settings, files={"topology.conf": "\n".join([*lines, ""])})
+
+
+def _stops_at_a_used_node(case: Case) -> bool:
+    is_on_one = case.asks("gpus") and (case.asks("nodes=1") or case.asks("ntasks=1"))
+    return is_on_one and (case.is_job_refused or (case.is_job and case.lacks(About.GPUS)))
+
+
+def _is_least_loaded(case: Case) -> bool:
+    return case.node.has_setting("SelectTypeParameters", "CR_LLN")
+
+
+def _is_under(case: Case, plugin: str) -> bool:
+    return case.node.has_setting("TopologyPlugin", f"topology/{plugin}")
+
+
+DEFECTS = (
+    Defect(
+        id="one-node-job-stops-at-used-node",
+        description="A job of one node that asks with --gpus is tried on a node that has too few "
+        "free, and no other. It waits beside idle nodes, or starts short of untyped GPUs.",
+        proof="srun(1): --gpus is the number of GPUs that the job requires. The same job by --gres "
+        "starts on an idle node, as this one does on 25.11.",
+        first="26.05",
+        traits=(Trait.SEVERAL_GPUS, Trait.SEVERAL_NODES),
+        workaround="Jobs can ask with --gres instead.",
+        symptom=_stops_at_a_used_node,
+        example=Example(
+            site("gpu:a:2", nodes=4),
+            f"""
+            salloc --no-shell -I -N2 --gres=gpu:1
+            salloc --no-shell -I2 -N1 --gpus=2 {_GRANTED}
+            """,
+            right="granted",
+            wrong="refused",
+        ),
+    ),
+    Defect(
+        id="plane-refuses-gpus-per-task",
+        description="A job of --gpus-per-task on several nodes is refused with "
+        "--distribution=plane.",
+        proof="srun(1): --distribution says where the tasks go, and excludes no option for GPUs.",
+        first="24.05",
+        traits=(Trait.SEVERAL_GPUS, Trait.SEVERAL_NODES),
+        workaround="Jobs can ask with --gres, and bind with --gpu-bind=per_task.",
+        symptom=lambda case: case.is_job_refused and case.asks("distribution=plane=2"),
+        example=Example(
+            site("gpu:4", nodes=2, sockets=2),
+            f"salloc --no-shell -I -N2 -n8 --gpus-per-task=1 -m plane=2 {_GRANTED}",
+            right="granted",
+            wrong="refused",
+        ),
+    ),
+    Defect(
+        id="least-loaded-refuses-gpus",
+        description="Under CR_LLN, a job of --gpus with several tasks on each node is refused on "
+        "an idle cluster.",
+        proof="slurm.conf(5): CR_LLN only says which nodes are taken first.",
+        first="24.05",
+        traits=None,
+        workaround="Jobs can ask with --gres instead.",
+        symptom=lambda case: case.is_job_refused and case.asks("gpus") and _is_least_loaded(case),
+        example=Example(
+            site("gpu:4", nodes=2, sockets=2, SelectTypeParameters="CR_Core,CR_LLN"),
+            f"salloc --no-shell -I -N2 --ntasks-per-node=2 --gpus=4 {_GRANTED}",
+            right="granted",
+            wrong="refused",
+        ),
+    ),
+    Defect(
+        id="least-loaded-crosses-switches",
+        description="Under CR_LLN and topology/tree, a job gets nodes that no switch joins.",
+        proof="topology.conf(5): a job spans only nodes of one switch fabric. The manuals except "
+        "TopoOptional and --spread-job, and not CR_LLN.",
+        first="21.08",
+        traits=None,
+        workaround="A partition for each fabric avoids it.",
+        symptom=lambda case: (
+            case.breaks(Rule.PLACEMENT) and _is_least_loaded(case) and _is_under(case, "tree")
+        ),
+        example=Example(
+            _with_topology(
+                site("gpu:1", nodes=2, SelectTypeParameters="CR_Core,CR_LLN"),
+                "tree",
+                "SwitchName=a Nodes=n1",
+                "SwitchName=b Nodes=n2",
+            ),
+            f"salloc --no-shell -I -N2 --gres=gpu:1 {_GRANTED}",
+            right="refused",
+            wrong="granted",
+        ),
+    ),
+    Defect(
+        id="ring-holds-one-segment",
+        description="Under topology/ring, no two segments of a job lie on one ring, however idle.",
+        proof="srun(1): --segment is the size of the pieces of an allocation. Neither it nor the "
+        "Topology Guide wants a ring for each.",
+        first="26.05",
+        traits=None,
+        workaround="Without --segment, the job gets one run of nodes.",
+        symptom=lambda case: (
+            case.is_job_refused and case.asks("segment") and _is_under(case, "ring")
+        ),
+        example=Example(
+            _with_topology(site("gpu:1", nodes=4), "ring", "RingName=a Nodes=n[1-4]"),
+            f"salloc --no-shell -I -N4 --segment=2 --gres=gpu:1 {_GRANTED}",
+            right="granted",
+            wrong="refused",
+            needs="topology/ring",
+        ),
+    ),
+    Defect(
+        id="segments-refuse-gpus-per-task",
+        description="Under topology/block, a job of --gpus-per-task in segments is refused.",
+        proof="srun(1): --segment excludes no option for GPUs.",
+        first="24.05",
+        last="26.05.3",
+        traits=None,
+        workaround="Jobs can ask with --gres instead.",
+        symptom=lambda case: case.is_job_refused and case.asks("segment", "gpus-per-task"),
+        example=Example(
+            _with_topology(
+                site("gpu:2", nodes=2), "block", "BlockName=a Nodes=n[1-2]", "BlockSizes=2"
+            ),
+            f"salloc --no-shell -I -N2 -n2 --gpus-per-task=1 --segment=1 {_GRANTED}",
+            right="granted",
+            wrong="refused",
+            needs="--segment",
+        ),
+    ),
+    Defect(
+        id="uneven-gpus-per-task-waits",
+        description="Where cores have several threads, a job of --gpus-per-task waits although it "
+        "fits, if one of its nodes has a single GPU free.",
+        proof="srun(1): --ntasks need not lie evenly. With one thread a core, the job starts.",
+        first="21.08",
+        traits=(Trait.THREADS, Trait.SEVERAL_NODES),
+        workaround="None is known.",
+        symptom=lambda case: (
+            case.is_job_refused
+            and case.asks("gpus-per-task", "ntasks")
+            and case.node.threads > 1
+            and len(case.violation.holds) > 1
+        ),
+        example=Example(
+            site("gpu:3", nodes=2, cpus=16, sockets=2, threads=2),
+            f"""
+            salloc --no-shell -I -w n1 --gres=gpu:2
+            salloc --no-shell -I2 -N2 -n3 --gpus-per-task=1 {_GRANTED}
+            """,
+            right="granted",
+            wrong="refused",
+        ),
+    ),
+    Defect(
+        id="spread-job-of-gpus-per-task",
+        description="With --gpus-per-task, --spread-job does not spread a job. From 24.05 on, "
+        "slurmctld crashes.",
+        proof="srun(1): --spread-job takes as many nodes as it can.",
+        first="21.08",
+        last="24.11",
+        traits=(Trait.GPUS, Trait.SEVERAL_NODES),
+        workaround="A submit filter can refuse the two options together.",
+        example=Example(
+            site("gpu:4", nodes=4, MessageTimeout="2"),
+            """
+            nodes=$(srun -I -n4 --gpus-per-task=1 --spread-job printenv SLURMD_NODENAME | sort -u)
+            [ "$(echo $nodes)" = "n1 n2 n3 n4" ] && echo spread || echo not spread
+            """,
+            right="spread",
+            wrong="not spread",
+        ),
+    ),
+    Defect(
+        id="spread-job-exceeds-nodes",
+        description="Where nodes differ in Weight, a job of --spread-job is refused, or gets more "
+        "nodes than its --nodes, and GPUs on each.",
+        proof="srun(1): a single number in --nodes is also the most.",
+        first="25.05",
+        traits=(Trait.GPUS, Trait.SEVERAL_NODES),
+        workaround="With --nodes, leave out --spread-job.",
+        symptom=lambda case: case.has_too_many(About.NODES) and case.asks("spread-job"),
+        example=Example(
+            Shape([NodeShape(1, "gpu:1", settings={"Weight": each}) for each in "123"], _BY_CORE),
+            """
+            salloc --no-shell -I -N2 --ntasks-per-node=1 --gres=gpu:1 --spread-job
+            [ "$(squeue -h -o %D)" = 2 ] && echo two || echo not two
+            """,
+            right="two",
+            wrong="not two",
+        ),
+    ),
+    Defect(
+        id="test-only-refuses-partial-nodelist",
+        description="--test-only turns down a job whose --nodelist names only some of its nodes, "
+        "though the job itself starts.",
+        proof="srun(1): a job gets further nodes beside those of --nodelist, and --test-only tells "
+        "when it would start.",
+        first="22.05",
+        traits=None,
+        workaround="Ask without --nodelist.",
+        symptom=lambda case: (
+            case.is_job_refused
+            and case.asks("nodelist")
+            and case.violation.answer == NO_SUCH_NODE
+            and len(case.violation.holds) > 1
+        ),
+        example=Example(
+            site("gpu:1", nodes=2),
+            f"srun --test-only -N2 -w n1 --gres=gpu:1 true {_GRANTED}",
+            right="granted",
+            wrong="refused",
+        ),
+    ),
+    Defect(
+        id="held-ntasks-per-gpu-never-starts",
+        description="A job of --ntasks and --ntasks-per-gpu that was held loses tasks from its "
+        "request when it is released, and never starts.",
+        proof="srun(1): --ntasks-per-gpu derives the GPUs from --ntasks. Unheld, the job starts.",
+        first="24.05",
+        last="24.11",
+        traits=(Trait.SEVERAL_GPUS,),
+        workaround="Jobs can ask with --gpus and --ntasks-per-gpu instead.",
+        example=Example(
+            site("gpu:4"),
+            """
+            sbatch -H -o /dev/null -N1 -n4 --ntasks-per-gpu=2 --wrap "sleep 9"
+            scontrol release 1 && sleep 3
+            squeue -h -o %T
+            """,
+            right="RUNNING",
+            wrong="PENDING",
+        ),
+    ),
+    Defect(
+        id="mem-per-gpu-exceeds-node",
+        description="A job of --gpus and --mem-per-gpu on several nodes takes more GPUs of a node "
+        "than its free memory allows, so that the node's memory is given twice.",
+        proof="slurmctld itself logs that the node's memory is overallocated.",
+        first="21.08",
+        traits=None,
+        workaround="Jobs can ask with --gres instead.",
+        symptom=lambda case: (
+            case.breaks(Rule.OVER_CAPACITY, About.MEMORY) and case.asks("gpus", "mem-per-gpu")
+        ),
+        example=Example(
+            site("gpu:4", nodes=2, sockets=2, SelectTypeParameters="CR_Core_Memory"),
+            """
+            salloc --no-shell -I -w n1 --mem=4500
+            salloc --no-shell -I -N2 --gpus=4 --mem-per-gpu=1500
+            scontrol -d show job 2 | grep -q "Nodes=n1 .*Mem=4500" && echo beyond || echo within
+            """,
+            right="within",
+            wrong="beyond",
+        ),
+    ),
+    Defect(
+        id="shrunk-exclusive-job-bars-immediate",
+        description="A node that an exclusive job gives up by shrinking is idle, but a job of "
+        "--immediate is told that it is busy.",
+        proof="scontrol(1): a running job that is made smaller relinquishes what it had there.",
+        first="23.11",
+        traits=(Trait.SEVERAL_NODES,),
+        workaround="A job that may wait, as with --immediate=3, starts there.",
+        example=Example(
+            site("gpu:1", nodes=2),
+            f"""
+            salloc --no-shell -I -N2 --exclusive
+            scontrol update JobId=1 NodeList=n1
+            salloc --no-shell -I -w n2 --gres=gpu:1 {_GRANTED}
+            """,
+            right="granted",
+            wrong="refused",
+        ),
+    ),
+    Defect(
+        id="shrinking-to-named-nodes-ignored",
+        description="A job that is shrunk to just the nodes of its --nodelist keeps the others and "
+        "their GPUs, and scontrol reports success.",
+        proof="scontrol(1): NodeList shrinks a running job to that subset of its nodes.",
+        first="23.02",
+        traits=(Trait.SEVERAL_NODES,),
+        workaround="Shrink it with NumNodes instead.",
+        example=Example(
+            site("gpu:1", nodes=2),
+            """
+            salloc --no-shell -I -N2 -w n1 --gres=gpu:1
+            scontrol update JobId=1 NodeList=n1
+            squeue -h -o %N
+            """,
+            right="n1",
+            wrong="n[1-2]",
+        ),
+    ),
+)

@@ -1,0 +1,58 @@
+"""The controller's books add up. It takes knowing of every job, so only a sandbox's are judged."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from atf.cluster.node import Node
+from atf.rules.hold import Hold
+from atf.rules.violation import About, Rule, Violation
+from atf.slurm.gres import total
+from atf.slurm.records import NodeRecord
+
+
+def within_nodes(running: Sequence[Hold]) -> Iterator[Violation]:
+    """Jobs that run side by side have cores and memory of their own."""
+    for node in dict.fromkeys(hold.node for hold in running if _gives_cpus_once(hold.node)):
+        jobs = tuple(hold for hold in running if hold.node is node)
+        cpus = Counter(cpu for job in jobs for cpu in job.allocation.cpus)
+        if twice := sorted(cpu for cpu, count in cpus.items() if count > 1):
+            text = f"CPUs {twice} of {node} are held twice, among {_who(jobs)}"
+            yield Violation(Rule.OVER_CAPACITY, text, jobs, About.CPUS)
+        memory = sum(job.allocation.memory for job in jobs)
+        if node.tracks_memory and memory > node.memory:
+            text = f"{node} has {memory} MB taken of {node.memory}, by {_who(jobs)}"
+            yield Violation(Rule.OVER_CAPACITY, text, jobs, About.MEMORY)
+
+
+def counted(
+    records: Sequence[NodeRecord], nodes: Mapping[str, Node], running: Sequence[Hold]
+) -> Iterator[Violation]:
+    """A node shows in use the CPUs and memory of its jobs, and no fewer GPUs than they hold."""
+    for record in (each for each in records if each.name in nodes):
+        node = nodes[record.name]
+        jobs = tuple(hold for hold in running if hold.node is node)
+        given = [job.allocation for job in jobs]
+        gpus = sum(len(each.gpus) for each in given)
+        sums = {About.GPUS: (min(gpus, total(record.gres_used, "gpu")), gpus)}
+        if _gives_cpus_once(node):
+            sums[About.CPUS] = record.number("CPUAlloc"), sum(len(each.cpus) for each in given)
+        if node.tracks_memory:
+            sums[About.MEMORY] = record.number("AllocMem"), sum(each.memory for each in given)
+        for about, (shown, held) in sums.items():
+            if shown != held:
+                text = f"{node} shows {shown} {about.value} in use, and its jobs hold {held}"
+                yield Violation(Rule.MISCOUNTED, text, jobs, about, is_excess=shown > held)
+
+
+def _gives_cpus_once(node: Node) -> bool:
+    """Under CR_CPU two jobs may have a thread each of one core, and both list the whole core."""
+    by_thread = node.threads > 1 and "cr_cpu" in node.config.get("selecttypeparameters", "").lower()
+    is_shared = node.config.get("oversubscribe", "NO").startswith(("YES", "FORCE"))
+    is_as_listed = node.threads == node.record.number("ThreadsPerCore", 1)
+    return is_as_listed and not (by_thread or is_shared or node.has_setting("PreemptMode", "GANG"))
+
+
+def _who(jobs: Sequence[Hold]) -> str:
+    return " and ".join(job.holder for job in jobs)

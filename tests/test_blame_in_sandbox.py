@@ -1,0 +1,45 @@
+"""In the sandbox of one of atf's checks, what only Slurm can have caused is wrong."""
+
+import pytest
+
+from tests import harness
+from tests.harness import PYTEST, ROOT
+
+CHECK = "testsuite/test_nics.py::test_bound_job_gets_the_nic_beside_its_gpu"
+# Puts another body into a check of the suite.
+PLUGIN = """
+import os, signal
+from atf import CouldNotCheck
+from atf.cluster.polling import happens
+
+def kill(sandbox, number):
+    os.kill(int((sandbox.path / "spool/n1.pid").read_text()), number)
+    assert happens(lambda: sandbox.keeper.has_ended("n1"), 60)
+    raise CouldNotCheck("the node is silent")
+
+def log(sandbox, words):
+    with (sandbox.path / "log/n1.log").open("a") as file:
+        file.write(f"error: {{words}}\\n")
+
+def pytest_collection_modifyitems(items):
+    items[0].obj = lambda cluster: {}
+"""
+
+
+@pytest.mark.parametrize(
+    ("body", "verdict"),
+    [
+        ("kill(cluster.provider, signal.SIGABRT)", "1 wrong"),
+        ("kill(cluster.provider, signal.SIGKILL)", "1 could not check"),
+        ("log(cluster.provider, 'gres count underflow')", "1 wrong"),
+        ("cluster.sbatch(gres='gpu:1', hold=True).started()", "1 wrong"),
+    ],
+    ids=["crash", "killed from outside", "complaint", "job that never starts"],
+)
+def test_verdict_on_a_sandbox_that_goes_astray(tmp_path, body, verdict):
+    (tmp_path / "astray.py").write_text(PLUGIN.format(body))
+    env = harness.environment(PYTHONPATH=f"{tmp_path}:{ROOT}")
+
+    _, output = harness.run([*PYTEST, "-p", "astray", "--atf-cluster=sandbox", CHECK], ROOT, env)
+
+    assert verdict in output.rpartition("\natf: ")[2], output
