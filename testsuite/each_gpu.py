@@ -5,6 +5,7 @@ that it takes to place the share.
 """
 
 import itertools
+import math
 import time
 from collections import defaultdict
 
@@ -17,6 +18,8 @@ _SLOW_SECONDS = 20
 # How long GPUs are held for a share to be placed, where users may be waiting for them. On a node
 # with cards the Prolog has work to do first.
 _HOLD_SECONDS, _WITH_CARDS = 1.5, 6
+# A node's GPUs stay held while the other nodes' queries take their turns.
+_NODES_AT_ONCE = 4
 
 
 def briefly_until(condition, seconds=_SLOW_SECONDS):
@@ -63,13 +66,23 @@ class Shares:
                 for node in self._sizes:
                     self._rounds.could_not_check(node, error)
                 return
-            requests = {node: {"gres": f"gpu:{sizes[0]}"} for node, sizes in self._sizes.items()}
-            self._rounds.visit(requests, self._try_beside)
+            self._run_a_round()
         if left := [n.name for n in due if self._tried[n] and due[n] - self._tried[n]]:
             self._cluster.history.observed.remarks.append(
                 f"on {hostlist.compress(left)}, Slurm could not be made to put a share on every "
                 "free GPU, so some were tried as whole GPUs only"
             )
+
+    def _run_a_round(self):
+        rounds, sizes = self._rounds, self._sizes
+        at_once = _NODES_AT_ONCE if rounds.only_free else math.inf
+        if rounds.only_free and self._cluster.provider.guard:
+            # A held job waits for the scheduler's pass. Let go together, all begin in the same one.
+            shares = {node: {"gres": self._asked[node]} for node in sizes}
+            rounds.visit(shares, self._try, at_once=at_once, ahead=sizes)
+        else:
+            holders = {node: {"gres": f"gpu:{each[0]}"} for node, each in sizes.items()}
+            rounds.visit(holders, self._try_beside, at_once=at_once)
 
     def _try(self, node, job):
         self._placed.add(node)
@@ -81,7 +94,7 @@ class Shares:
     def _try_beside(self, node, first):
         cluster, jobs = self._cluster, [first]
         seconds = _WITH_CARDS if has_cards(node) else _HOLD_SECONDS
-        until = time.monotonic() + (seconds if self._rounds.only_free else _SLOW_SECONDS)
+        until = first.gate.reported_at + (seconds if self._rounds.only_free else _SLOW_SECONDS)
 
         def have_begun():
             return all(job.has_settled for job in jobs)

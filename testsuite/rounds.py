@@ -1,6 +1,7 @@
 """Visits many nodes side by side, so that a bad, busy or slow one holds up no other."""
 
 import contextlib
+import math
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ from atf import CouldNotCheck, Wrong
 from atf.cluster import fit, limits
 from atf.cluster.polling import Backoff, ticks
 from atf.cluster.request import Request
+from atf.errors import Forbidden
 from atf.jobs import neighbours
 from atf.jobs.portions import BUSY, free_gpus
 from atf.jobs.state import Phase
@@ -41,6 +43,7 @@ class Rounds(Findings):
         self._portions, self._launches = {}, Launches()
         self._ended = set()  # the jobs that need no further look
         self._unsent, self._waiting, self._active, self._asked = {}, {}, {}, {}
+        self._most_jobs, self._ahead = math.inf, {}
         self._is_at_limit = False  # of the jobs that the site lets one user have
 
     def plan(self, node, portion):
@@ -48,13 +51,15 @@ class Rounds(Findings):
         if not portion.gpus:
             self.pass_over(node, portion.left_out)
 
-    def visit(self, requests, look):
+    def visit(self, requests, look, *, at_once=math.inf, ahead=()):
         """Runs a batch job on each node, and ends it as soon as `look(node, job)` is done.
 
-        `look` yields whenever it waits.
+        `look` yields whenever it waits. `ahead` has, by node, the GPUs of held jobs that are let go
+        just before that one, and end as soon as they have begun.
         """
         self._unsent.update(requests)
-        self._asked = {node: _gpus_in(request) for node, request in requests.items()}
+        self._most_jobs, self._ahead = at_once, dict(ahead)
+        self._asked = {n: _gpus_in(it) + sum(self._ahead.get(n, ())) for n, it in requests.items()}
         for node, portion in self._portions.items():
             if self._asked.get(node) == portion.gpus:  # a smaller job says nothing of the others
                 self.pass_over(node, portion.left_out)
@@ -96,10 +101,10 @@ class Rounds(Findings):
             self._is_at_limit = False
         if not (nodes := self._next_nodes()):
             return False
+        early = [job for node in nodes for job in self._send_ahead(node)]
         with ThreadPoolExecutor(_AT_ONCE) as pool:
-            sent = {
-                node: pool.submit(self._cluster.sbatch, **self._options(node)) for node in nodes
-            }
+            options = {node: self._options(node, self._unsent[node]) for node in nodes}
+            sent = {node: pool.submit(self._cluster.sbatch, **options[node]) for node in nodes}
         for node, job in sorted(sent.items(), key=lambda pair: bool(pair[1].exception())):
             if "SubmitJob" in str(job.exception()) and (jobs or self._waiting or self._active):
                 self._is_at_limit = True
@@ -107,8 +112,9 @@ class Rounds(Findings):
             del self._unsent[node]
             with self.visiting(node):
                 jobs[node] = job.result()
-        harms = provider.guard.admit([job.id for job in jobs.values()]) if provider.guard else {}
-        self._withdraw(job for job in jobs.values() if job.id in harms)
+        held = [*early, *jobs.values()]
+        harms = provider.guard.admit([job.id for job in held]) if provider.guard else {}
+        self._withdraw(job for job in held if job.id in harms)
         for node, job in jobs.items():
             if job.id in harms:
                 self.could_not_check(node, harms[job.id])
@@ -117,22 +123,30 @@ class Rounds(Findings):
                 self._launches.sent(job)
         return bool(jobs)
 
+    def _send_ahead(self, node):
+        for gpus in self._ahead.pop(node, ()):
+            with contextlib.suppress(Forbidden):  # the verdict names the GPUs that went untried
+                job = self._cluster.sbatch(**self._options(node, {"gres": f"gpu:{gpus}"}))
+                job.dismiss()
+                yield job
+
     def _next_nodes(self):
         """Together they stay within the GPUs that the site lets the user hold."""
         if self._is_at_limit or len(self._active) >= _MOST_ACTIVE:
             return []
         held, nodes = sum(self._asked[node] for node in (*self._waiting, *self._active)), []
+        room = min(_AT_ONCE, self._most_jobs - len(self._waiting) - len(self._active))
         for node in self._unsent:
             most, held_then = self._provider.route_to([node]).limits.gpus, held + self._asked[node]
-            if len(nodes) == _AT_ONCE or (most and held and held_then > most.number):
+            if len(nodes) >= room or (most and held and held_then > most.number):
                 break
             nodes.append(node)
             held = held_then
         return nodes
 
-    def _options(self, node):
+    def _options(self, node, request):
         provider, guard = self._provider, self._provider.guard
-        options = {**self._unsent[node], "node": node, "begin": guard and guard.later}
+        options = {**request, "node": node, "begin": guard and guard.later}
         allowed = provider.route_to([node]).limits
         if "mem" in options:
             options["mem"] = max(options["mem"], allowed.least_memory)

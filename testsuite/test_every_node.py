@@ -220,6 +220,7 @@ def in_words(share):
     return words if share["shards"] is None else f"{words} with {share['shards']} shards"
 
 
+@pytest.mark.timeout(6 * 3600, method="signal")  # on a large cluster, thousands of jobs in turn
 def test_every_node_gives_out_its_shares(request, cluster, records, wanted, rounds, cards):
     """On each GPU that is shared, a job sees its share, and MPS holds it to that."""
     sharing = [node for node in wanted if node.sharing and not node.is_given_whole]

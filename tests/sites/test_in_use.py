@@ -60,6 +60,16 @@ def test_jobs_keep_to_the_partition_that_preempts_nobody(tmp_path):
     assert all(words in named[1] for words in ("--atf-reservation", "--atf-may-preempt")), named[1]
 
 
+def test_where_jobs_are_held_a_share_is_still_tried_on_each_free_gpu(tmp_path):
+    fault = '[ "$SLURM_JOB_GPUS:$CUDA_MPS_ACTIVE_THREAD_PERCENTAGE" != 2:50 ] || echo '
+    scripts = {"TaskProlog": fault + "export CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=5"}
+    shape = Shape((NodeShape(1, "gpu:3,mps:300"),), BY_PARTITION, scripts, partitions=TIERS)
+    with Sandbox(shape) as site:
+        status, output = check(site, tmp_path, "test_every_node.py", "--atf-free-gpus")
+
+    assert (status, "n1 GPU 2: its job sees GPU 2 at 5 percent" in output) == (1, True), output
+
+
 def test_reservation_allows_a_preempting_partition_only_where_nobody_else_runs(tmp_path):
     options = (*ONE_CHECK, "--atf-partition=high", "--atf-reservation=r")
     with Sandbox(Shape(GPUS, BY_PARTITION, partitions=TIERS)) as site:
