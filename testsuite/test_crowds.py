@@ -53,6 +53,7 @@ def is_sure(layout, version, verb, request):
     """Whether no release is known to get it wrong: a scenario ends at the first that does."""
     nodes, segment = request.number("nodes"), request.number("segment")
     is_plain = layout in (_FOUR, _BOUND)
+    is_least_loaded = nodes == 1 and "CR_LLN" in layout.select
     mixes_uses = layout.kind and request.names_gres and not request.shares
     return not (
         request.has_flag("enforce-binding")
@@ -66,6 +67,7 @@ def is_sure(layout, version, verb, request):
         or (verb is Verb.RUN and any(item.type for item in request.per_task))
         or (segment and (request.per_task or (layout.fabric.plugin == "ring" and nodes > segment)))
         or (mixes_uses and defects.find("first-sharer-frees-gpu").affects(version))
+        or (is_least_loaded and defects.find("one-node-job-takes-first-node").affects(version))
         or (version < Version(23, 11) and request.has("nodelist") and nodes != 1)
         or (version < Version(22, 5) and (request.per_task or verb is Verb.FORECAST))
     )

@@ -74,11 +74,13 @@ _PACKING = sandbox_of(
 
 
 @needs(shape=_PACKING)
-def test_serial_jobs_are_packed_at_the_end_while_gpus_last(cluster):
+def test_serial_jobs_are_packed_at_the_end_while_gpus_last(cluster, known_defect):
     """With pack_serial_at_end they fill the last node's GPUs, and then the one before."""
     jobs = [cluster.srun(gres="gpu:1", ntasks=1, nodes=1).started() for _ in range(3)]
 
-    assert [job.task.node.name for job in jobs] == ["n3", "n3", "n2"]
+    nodes = [job.task.node.name for job in jobs]
+    known_defect("one-node-job-takes-first-node", shows=nodes == ["n1", "n1", "n2"])
+    assert nodes == ["n3", "n3", "n2"]
 
 
 @needs(shape=_PACKING)

@@ -86,6 +86,29 @@ DEFECTS = (
         ),
     ),
     Defect(
+        id="one-node-job-takes-first-node",
+        description="A job of one node gets the first that has room, whatever CR_LLN or "
+        "pack_serial_at_end say.",
+        proof="slurm.conf(5): CR_LLN takes the nodes with most idle CPUs, and pack_serial_at_end "
+        "the last ones.",
+        first="26.05.3",
+        last="26.05.3",
+        traits=None,
+        workaround="None is known.",
+        symptom=lambda case: (
+            case.breaks(Rule.CHOICE) and _is_least_loaded(case) and case.asks("nodes=1")
+        ),
+        example=Example(
+            site("gpu:2", nodes=2, SelectTypeParameters="CR_Core,CR_LLN"),
+            """
+            salloc --no-shell -I -w n1 -c4
+            srun -I -N1 -n1 printenv SLURMD_NODENAME
+            """,
+            right="n2",
+            wrong="n1",
+        ),
+    ),
+    Defect(
         id="least-loaded-crosses-switches",
         description="Under CR_LLN and topology/tree, a job gets nodes that no switch joins.",
         proof="topology.conf(5): a job spans only nodes of one switch fabric. The manuals except "

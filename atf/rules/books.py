@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from atf.cluster.node import Node
@@ -12,15 +11,16 @@ from atf.slurm.gres import total
 from atf.slurm.records import NodeRecord
 
 
-def within_nodes(running: Sequence[Hold]) -> Iterator[Violation]:
-    """Jobs that run side by side have cores and memory of their own."""
-    for node in dict.fromkeys(hold.node for hold in running if _gives_cpus_once(hold.node)):
-        jobs = tuple(hold for hold in running if hold.node is node)
-        cpus = Counter(cpu for job in jobs for cpu in job.allocation.cpus)
-        if twice := sorted(cpu for cpu, count in cpus.items() if count > 1):
+def within_nodes(job: Sequence[Hold], beside: Sequence[Hold]) -> Iterator[Violation]:
+    """A new job has cores and memory of its own. One that is resumed may have to share cores."""
+    for hold in (each for each in job if _gives_cpus_once(each.node)):
+        node = hold.node
+        jobs = (*(other for other in beside if other.node is node), hold)
+        taken = {cpu for other in jobs[:-1] for cpu in other.allocation.cpus}
+        if twice := sorted(taken.intersection(hold.allocation.cpus)):
             text = f"CPUs {twice} of {node} are held twice, among {_who(jobs)}"
             yield Violation(Rule.OVER_CAPACITY, text, jobs, About.CPUS)
-        memory = sum(job.allocation.memory for job in jobs)
+        memory = sum(each.allocation.memory for each in jobs)
         if node.tracks_memory and memory > node.memory:
             text = f"{node} has {memory} MB taken of {node.memory}, by {_who(jobs)}"
             yield Violation(Rule.OVER_CAPACITY, text, jobs, About.MEMORY)
@@ -37,7 +37,7 @@ def counted(
         gpus = sum(len(each.gpus) for each in given)
         sums = {About.GPUS: (min(gpus, total(record.gres_used, "gpu")), gpus)}
         if _gives_cpus_once(node):
-            sums[About.CPUS] = record.number("CPUAlloc"), sum(len(each.cpus) for each in given)
+            sums[About.CPUS] = record.number("CPUAlloc"), len({n for it in given for n in it.cpus})
         if node.tracks_memory:
             sums[About.MEMORY] = record.number("AllocMem"), sum(each.memory for each in given)
         for about, (shown, held) in sums.items():

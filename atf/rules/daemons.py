@@ -9,7 +9,7 @@ from atf.rules.violation import Rule, Violation
 
 # Slurm also logs a user's bad request and a slow connection as errors. These are about itself.
 _ABOUT_ITSELF = re.compile(
-    r"(under|over)-?(flow|allocated)|over allocated|mis-?count|bitmap (overlap|size)"
+    r"underflow|(under|over)[- ]?allocated|mis-?count|bitmap (overlap|size)"
     r"|size mismatch|should never happen|not progressing|Assertion .* failed|bad node_offset"
     r"|gres_bit_\S* (is )?NULL|allocation error|[Ii]nvalid allocation|Invalid cpu_|has no bits set"
 )

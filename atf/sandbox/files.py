@@ -18,7 +18,7 @@ from atf.slurm.gres import parse_gres
 from atf.slurm.version import Version
 
 DATABASE = "atf_sandbox"
-_YAML = "serializer_yaml.so"
+_YAML_READERS = ("serializer_yaml.so", "serializer_json.so")
 _DEFAULTS = {
     "ClusterName": "atf",
     "SelectType": "select/cons_tres",
@@ -49,9 +49,9 @@ def default_setting(name: str) -> str:
 
 
 def write(folder: Path, shape: Shape, programs: Programs, network: Network) -> None:
-    plugins = programs.plugin_dir
-    if "topology.yaml" in shape.files and plugins and not (plugins / _YAML).exists():
-        raise NotApplicable(f"the Slurm in {programs.prefix} was built without {_YAML}")
+    for plugin in _YAML_READERS if "topology.yaml" in shape.files else ():
+        if programs.plugin_dir and not (programs.plugin_dir / plugin).exists():
+            raise NotApplicable(f"the Slurm in {programs.prefix} was built without {plugin}")
     nodes = shape.named_nodes()
     for name in ("state", "log", "dev", "spool", *(f"spool/{node}" for node in nodes)):
         (folder / name).mkdir(exist_ok=True)

@@ -140,8 +140,8 @@ def test_like_requests_must_fare_alike(old, new, rule):
 
 def test_jobs_have_their_own_cpus_and_memory():
     def broken(**second):
-        holds = job(NODES[:1], memory=600) + job(NODES[:1], **second)
-        return [each.about.value for each in books.within_nodes(holds)]
+        found = books.within_nodes(job(NODES[:1], **second), job(NODES[:1], memory=600))
+        return [each.about.value for each in found]
 
     assert broken(cpus="1", memory=400) == []
     assert broken(cpus="0-1", memory=401) == ["cpus", "memory"]
