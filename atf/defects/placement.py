@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from atf.cluster.shape import NodeShape, Shape
 from atf.defects.case import Case
-from atf.defects.record import Defect, Example, Trait, site
+from atf.defects.record import Defect, Example, Trait, bound, site
 from atf.rules.violation import About, Rule
 from atf.slurm.answers import NO_SUCH_NODE
 
@@ -22,6 +22,12 @@ def _with_topology(shape: Shape, plugin: str, *lines: str) -> Shape:
 def _stops_at_a_used_node(case: Case) -> bool:
     is_on_one = case.asks("gpus") and (case.asks("nodes=1") or case.asks("ntasks=1"))
     return is_on_one and (case.is_job_refused or (case.is_job and case.lacks(About.GPUS)))
+
+
+def _is_spread_too_far(case: Case) -> bool:
+    nodes = len(case.job.record.nodes) if case.job.record else 0
+    is_beyond = 0 < case.job.request.number("nodes") < nodes
+    return case.breaks(Rule.GRANT) and case.asks("spread-job") and is_beyond
 
 
 def _is_least_loaded(case: Case) -> bool:
@@ -220,7 +226,7 @@ DEFECTS = (
         first="25.05",
         traits=(Trait.GPUS, Trait.SEVERAL_NODES),
         workaround="With --nodes, leave out --spread-job.",
-        symptom=lambda case: case.has_too_many(About.NODES) and case.asks("spread-job"),
+        symptom=_is_spread_too_far,
         example=Example(
             Shape([NodeShape(1, "gpu:1", settings={"Weight": each}) for each in "123"], _BY_CORE),
             """
@@ -331,6 +337,64 @@ DEFECTS = (
             """,
             right="n1",
             wrong="n[1-2]",
+        ),
+    ),
+    Defect(
+        id="enforce-binding-core-of-other-node",
+        description="With enforce-binding, a job whose --gpus need two sockets of one node gets a "
+        "core on both sockets of the next node too, where it has a single GPU.",
+        proof="srun(1): with enforce-binding, a job has only CPUs beside its GPUs.",
+        first="25.11",
+        traits=(Trait.CORES, Trait.SEVERAL_NODES),
+        workaround="Jobs can ask with --gres instead.",
+        symptom=lambda case: (
+            case.breaks(Rule.BINDING, About.SOCKETS)
+            and case.violation.is_excess
+            and case.asks("gpus", "gres-flags=enforce-binding")
+            and case.request.number("nodes") > 1
+        ),
+        example=Example(
+            bound(2, nodes=2),
+            """
+            salloc --no-shell -I -N2 -n2 --gpus=5 --gres-flags=enforce-binding
+            scontrol -d show job | grep -q "CPU_IDs=[0-3].*,[4-7].*GRES=gpu:1" && echo apart ||
+                echo beside
+            """,
+            right="beside",
+            wrong="apart",
+        ),
+    ),
+    Defect(
+        id="enforce-binding-strays-on-used-node",
+        description="With enforce-binding, a job of shares whose GPU has too few free cores beside "
+        "it does not wait, but takes cores of the other socket.",
+        proof="srun(1): with enforce-binding, a job has only CPUs beside its GPUs.",
+        first="24.11",
+        traits=(Trait.CORES, Trait.SHARED),
+        workaround="None is known.",
+        symptom=lambda case: (
+            case.breaks(Rule.BINDING, About.SOCKETS)
+            and case.violation.is_excess
+            and bool(case.given.shares)
+        ),
+        example=Example(
+            site(
+                "gpu:a:2,shard:8",
+                "Name=gpu Type=a File={dev}/gpu0 Cores=0-3",
+                "Name=gpu Type=a File={dev}/gpu1 Cores=4-7",
+                "Name=shard Count=8",
+                sockets=2,
+                SelectTypeParameters="CR_Core,CR_CORE_DEFAULT_DIST_BLOCK",
+            ),
+            """
+            salloc --no-shell -I -c2 --gres=shard:3
+            salloc --no-shell -I -c3 --gres=shard:1 --gres-flags=enforce-binding
+            salloc --no-shell -I -n2 --gres=shard:3 --gres-flags=enforce-binding
+            scontrol -d show job 3 | grep -q "CPU_IDs=[0-3].*,[4-7]" && echo apart || echo not apart
+            """,
+            right="not apart",
+            wrong="apart",
+            needs="shards",
         ),
     ),
 )
