@@ -118,7 +118,7 @@ def test_first_job_finds_the_option_that_is_missing(site, tmp_path):
 
 
 def test_full_work_folder_is_named_and_left_empty(site, tmp_path):
-    no_room = ["sh", "-c", 'ulimit -f 0; exec "$@"', "sh"]
+    no_room = ["sh", "-c", 'ulimit -f 0; PYTHONDONTWRITEBYTECODE=1 exec "$@"', "sh"]
     argv = [*no_room, *PYTEST, "-s", *ATTACH, *ONE_CHECK]
 
     status, output = harness.run(argv, tmp_path, site.environment)

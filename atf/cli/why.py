@@ -17,7 +17,7 @@ from atf.slurm import past, queries, usage
 from atf.slurm.commands import Slurm
 from atf.slurm.records import FINAL_STATES, JobRecord
 from atf.waits import ended, limits, pending
-from atf.waits.cause import Cause, CauseKind, user_of
+from atf.waits.cause import Cause, CauseKind
 
 _MOST_CAUSES = 8
 _MOST_HOLDERS = 5
@@ -100,7 +100,7 @@ def _of_limits(
     partition = job.fields["Partition"].partition(",")[0]
     names = dict.fromkeys([qos.get(partition, "N/A"), job.fields["QOS"]])
     names.pop("N/A", None)
-    found = usage.of_job(slurm, user_of(job), job.fields["Account"], list(names), partition)
+    found = usage.of_job(slurm, job.fields["UserId"], job.fields["Account"], list(names), partition)
     for limit in limits.reached(job, found, is_safe="safe" in enforced):
         is_of_account = not (limit.owner.qos or limit.owner.user)
         below = usage.accounts_below(slurm, limit.owner.account) if is_of_account else ()

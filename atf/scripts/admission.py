@@ -17,7 +17,6 @@ from atf.slurm.answers import AnswerKind
 from atf.slurm.commands import Result, Slurm
 from atf.slurm.records import JobRecord
 from atf.waits import limits, stated
-from atf.waits.cause import user_of
 from atf.waits.reasons import HOPELESS
 
 _ONLY_SRUNS = ("accel-bind", "cpu-bind", "exact", "mpi", "overlap", "relative", "whole")
@@ -91,7 +90,7 @@ def _obstacles(slurm: Slurm, job: JobRecord, config: Mapping[str, str]) -> Itera
         first = partitions[0]
         names = [name for name in (first.get("QoS", "N/A"), job.fields["QOS"]) if name != "N/A"]
         account, name = job.fields["Account"], first["PartitionName"]
-        found = usage.of_job(slurm, user_of(job), account, names, name)
+        found = usage.of_job(slurm, job.fields["UserId"], account, names, name)
         yield from (limits.cause(job, limit).text for limit in limits.never_met(job, found))
 
 

@@ -35,12 +35,17 @@ class Limit:
 
 
 def of_job(
-    slurm: Slurm, user: str, account: str, qos: Sequence[str], partition: str
+    slurm: Slurm, user_id: str, account: str, qos: Sequence[str], partition: str
 ) -> list[Limit]:
-    """The limits on a user's jobs in these QOS, and then from their association up to the root."""
+    """The limits on a user's jobs in these QOS, and then from their association up to the root.
+
+    `user_id` is as in a job's record: `user1(1000)`.
+    """
+    user, _, number = user_id.removesuffix(")").partition("(")
     limits: list[Limit] = []
     for name in qos:
         for record in _records(slurm, "qos", f"qos={name}"):
+            record = record.replace(f" {number}\n", f" {user}\n")  # 22.05 has only the number
             limits += (
                 each
                 for each in _of_qos(record)

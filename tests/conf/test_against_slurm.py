@@ -120,7 +120,7 @@ def test_gres_conf_reads_as_in_slurmd(folder, data, lines, include):
     result = describe(folder, gres.replace(":None", ""), text)
     seen = re.findall(r"Gres Name=gpu Type=(\S+) Count=1 .*File=(\S+) Cores=(\S+)", result.stderr)
 
-    (group,) = SiteConf.read(folder).groups
+    (group,) = (each for each in SiteConf.read(folder).groups if each.node.gres)
     used = group.used("gpu")
     expected = [(line.type or "(null)", path, line.cores) for line in used for path in line.files]
     assert (result.returncode, sorted(seen)) == (0, sorted(expected))

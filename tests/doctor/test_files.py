@@ -194,7 +194,7 @@ def test_cards_of_this_machine_that_gres_leaves_out(edited, monkeypatch, tmp_pat
     for name in ("nvidia0", "nvidia1", "nvidia2", "nvidia3", "nvidiactl"):
         (tmp_path / name).touch()
     monkeypatch.setattr(machine, "_DEV", tmp_path)
-    monkeypatch.setattr(machine, "_own_names", lambda: {"b2"})
+    monkeypatch.setattr(machine, "_own_names", lambda with_loopback: {"b2"})
     folder = edited("Name=gpu File=/dev/nvidia[0-2] -> AutoDetect=nvidia")
     (finding,) = diagnose.of_files(folder, Version(26, 5, 5)).findings
     assert (finding.nodes, "AutoDetect finds 4" in finding.cause) == (("b2",), True)

@@ -53,6 +53,7 @@ def test_a_week_of_nights(tmp_path):
         assert verdict_in(folder) == ['atf_verdict{cluster="atf",verdict="passed"} 1.0']
 
         full = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))  # noqa: E731
+        site.slurm.environment["PYTHONDONTWRITEBYTECODE"] = "1"  # or it would be cut short too
         status, output = night(preexec_fn=full)
         assert (status, "cannot write the report" in output) == (2, True), output
         assert not (folder / "atf.prom").exists()
