@@ -42,6 +42,12 @@ class Form(NamedTuple):
             options["gres"] = ",".join(map(str, gpus))
         return Request(options)
 
+    def of_step(self, step: Request, job: Request) -> Request:
+        """Where the form has split a job's GPUs by type, 22.05 refuses a step their plain sum."""
+        gpus = _gres_gpus(job)
+        wants_all = _gres_gpus(step) == [Gres("gpu", None, total(gpus, "gpu"))]
+        return step.without("gres") if self.is_typed and len(gpus) > 1 and wants_all else step
+
     def is_that_of(self, request: Request) -> bool:
         items = [*request.per_node, *request.per_job, *request.per_socket, *request.per_task]
         gpus = [item for item in items if item.name == "gpu"]

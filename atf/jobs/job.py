@@ -104,7 +104,11 @@ class Job(JobOrStep):
             # One task a node. Left to itself, srun starts as many as fill the job's CPUs.
             nodes = request.options.get("nodes", str(len(self.allocations)))
             request = request.with_defaults({"ntasks": nodes})
-        request = request.with_defaults(self._group.provider.site.container)
+        provider = self._group.provider
+        request = request.with_defaults(provider.site.container)
+        request = provider.route_to(provider.nodes_of(self.request)).form.of_step(
+            request, self.request
+        )
         if "cpus" in options and not self.started().holds[0].node.supports(_EXACT_BY_CPUS):
             request = request.with_defaults({"exact": ""})
         self.steps.append(Step(self._group, self.started(), request, self.steps))

@@ -37,7 +37,10 @@ def events_of(nodes: Iterable[NodeRecord]) -> Iterator[NodeEvent]:
 
 def explain(run: Run, events: Iterable[NodeEvent], jobs: Sequence[JobRecord] = ()) -> list[Cause]:
     """Empty for a run that ended well. `jobs` are those that the controller knows."""
-    timely = {it.node: it for it in events if it.node in run.nodes and _is_during(it.time, run)}
+    during = [it for it in events if it.node in run.nodes and _is_during(it.time, run)]
+    # Of each node, the first thing that befell it when the run ended, or else the last before.
+    after = sorted((it for it in during if it.time >= run.end), key=lambda it: it.time)
+    timely = {it.node: it for it in [*during, *reversed(after)]}
     at_fault = [
         Cause(CauseKind.OUT, _of_node(it), (it.node,))
         for it in timely.values()
