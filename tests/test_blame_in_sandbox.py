@@ -2,6 +2,11 @@
 
 import pytest
 
+from atf import Shape, Wrong
+from atf.cluster.site import Site
+from atf.errors import CannotRun
+from atf.sandbox.keeper import Keeper
+from atf.sandbox.pool import Pool
 from tests import harness
 from tests.harness import PYTEST, ROOT
 
@@ -43,3 +48,16 @@ def test_verdict_on_a_sandbox_that_goes_astray(tmp_path, body, verdict):
     _, output = harness.run([*PYTEST, "-p", "astray", "--atf-cluster=sandbox", CHECK], ROOT, env)
 
     assert verdict in output.rpartition("\natf: ")[2], output
+
+
+@pytest.mark.parametrize(("ending", "error"), [("kill -SEGV $$", Wrong), ("exit 1", CannotRun)])
+def test_daemon_that_does_not_start_is_wrong_only_if_it_crashes(monkeypatch, ending, error):
+    start = Keeper.start
+
+    def start_badly(keeper, name, argv, environment):
+        start(keeper, name, ["/bin/sh", "-c", ending] if name == "n1" else argv, environment)
+
+    monkeypatch.setattr(Keeper, "start", start_badly)
+
+    with pytest.raises(error, match="n1 ended"):
+        Pool(Site()).start(Shape())

@@ -7,11 +7,16 @@ import signal
 from collections.abc import Sequence
 from pathlib import Path
 
+from atf.errors import CouldNotCheck
 from atf.sandbox.keeper import Keeper
 
 _ERROR = re.compile(r"\b(?:error|fatal): (.*)")
 # Any other signal came from outside, such as the kernel's when memory runs out.
 _OWN_FAULTS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
+
+
+class CrashedAtStart(CouldNotCheck):
+    """No file or setting excuses that, as one may a daemon that says why it will not start."""
 
 
 class Logs:
@@ -34,7 +39,13 @@ class Logs:
 
     def crashes(self) -> dict[str, str]:
         """The last words of each daemon that ended by a fault of its own."""
-        ends = ((name, self._folder / f"{name}.ended") for name in self._read)
-        codes = {name: int(path.read_text()) for name, path in ends if path.exists()}
-        crashed = (name for name, code in codes.items() if code > 0 or -code in _OWN_FAULTS)
+        codes = self._exit_codes().items()
+        crashed = (name for name, code in codes if code > 0 or -code in _OWN_FAULTS)
         return {name: self._keeper.last_words(name) for name in crashed}
+
+    def has_a_fatal_signal(self) -> bool:
+        return any(-code in _OWN_FAULTS for code in self._exit_codes().values())
+
+    def _exit_codes(self) -> dict[str, int]:
+        ends = ((name, self._folder / f"{name}.ended") for name in self._read)
+        return {name: int(path.read_text()) for name, path in ends if path.exists()}

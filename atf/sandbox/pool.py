@@ -8,7 +8,8 @@ from dataclasses import replace
 from atf.cluster.provider import Provider
 from atf.cluster.shape import Shape
 from atf.cluster.site import Site
-from atf.errors import CannotRun, CouldNotCheck
+from atf.errors import CannotRun, CouldNotCheck, Wrong
+from atf.sandbox.logs import CrashedAtStart
 from atf.sandbox.provider import Sandbox
 from atf.slurm.gres import parse_gres
 
@@ -42,6 +43,8 @@ class Pool:
         )
         try:
             return sandbox.__enter__()
+        except CrashedAtStart as error:
+            raise Wrong(f"Slurm crashes as it starts: {error}") from None
         except CouldNotCheck as error:
             if shape == self.plainest:
                 raise CannotRun(f"the sandbox does not start: {error}") from None

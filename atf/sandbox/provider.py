@@ -22,7 +22,7 @@ from atf.errors import CouldNotCheck
 from atf.sandbox import files, network, programs
 from atf.sandbox.control import Control
 from atf.sandbox.keeper import Keeper
-from atf.sandbox.logs import Logs
+from atf.sandbox.logs import CrashedAtStart, Logs
 from atf.sandbox.programs import Prefix
 
 _QUEUE_WAIT = 45
@@ -73,7 +73,12 @@ class Sandbox(Provider):
         cleanup.callback(self.workspace.close)
         self.control = Control(self.path, self.shape, used, ports, self.keeper, self._forget)
         self.slurm = self.control.slurm
-        self.remember(self.control.start())
+        try:
+            self.remember(self.control.start())
+        except CouldNotCheck as error:
+            if self.logs.has_a_fatal_signal():
+                raise CrashedAtStart(str(error)) from None
+            raise
 
     def _claim_ports(self, claims: contextlib.ExitStack) -> network.Network:
         namespace = None
