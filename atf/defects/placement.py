@@ -123,7 +123,7 @@ DEFECTS = (
         traits=None,
         workaround="A partition for each fabric avoids it.",
         symptom=lambda case: (
-            case.breaks(Rule.PLACEMENT) and _is_least_loaded(case) and _is_under(case, "tree")
+            "switch" in case.violation.answer and _is_least_loaded(case) and _is_under(case, "tree")
         ),
         example=Example(
             _with_topology(

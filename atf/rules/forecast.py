@@ -25,7 +25,8 @@ def violations(
         why = "it fits now"
     elif any(_lacks_gpus(request, hold.node, still) for hold in job):
         why = "its GPUs are not free by then"
-    elif not (why := topology.objection(fabric, request, names) or ""):
+    # A job may give up on its --switches before it starts.
+    elif not (why := topology.objection(fabric, request.without("switches"), names) or ""):
         return
     yield Violation(Rule.PLAN, f"{said}, but {why}", tuple(job), answer=why)
 
