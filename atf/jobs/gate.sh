@@ -39,13 +39,26 @@ leave() {
     for command in $commands; do signal "$command" TERM; done
 }
 
+# Its srun was signalled too. If that is cut short, the step keeps the node for seconds more.
+# shellcheck disable=SC2317  # the trap calls it
+give_way() {
+    tries=0
+    for command in $commands; do
+        while signal "$command" 0 && [ ! -e "$folder/exit.$command" ]; do
+            [ $((tries += 1)) -lt 50 ] || exit 143
+            sleep 0.02
+        done
+    done
+    exit 143
+}
+
 bell=$folder/bell.$rank
 [ -p "$bell" ] || [ ! -p "$folder/bell.0" ] || mkfifo "$bell"
 if [ -p "$bell" ]; then exec 3<>"$bell"; else bell=; fi
 
 commands=
 trap leave EXIT
-trap 'exit 143' TERM HUP INT
+trap give_way TERM HUP INT
 report >"$folder/task.$rank" || { echo "atf: cannot write in the work folder $folder" >&2; exit 97; }
 
 obeyed=0 quiet=0 silence=0 last_beat=

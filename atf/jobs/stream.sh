@@ -59,9 +59,22 @@ leave() {
     rm -rf "$folder"
 }
 
+# Its srun was signalled too. If that is cut short, the step keeps the node for seconds more.
+# shellcheck disable=SC2317  # the trap calls it
+give_way() {
+    tries=0
+    for command in $commands; do
+        while signal "$command" 0 && [ ! -e "$folder/exit.$command" ]; do
+            [ $((tries += 1)) -lt 50 ] || exit 143
+            sleep 0.02
+        done
+    done
+    exit 143
+}
+
 commands=
 trap leave EXIT
-trap 'exit 143' TERM HUP INT
+trap give_way TERM HUP INT
 report "$3" "$4"
 
 while read -r target verb argument detail; do
