@@ -141,7 +141,7 @@ def rig(_site_with_cards):
     machine.reset()
     for path in (*machine.folder.glob("*.touched"), machine.folder / "no-python"):
         path.unlink(missing_ok=True)
-    (machine.folder / "nvidia-cuda-mps-control.pid").write_text("0")
+    (machine.folder / "nvidia-cuda-mps-control.pid").write_text("-1")  # 0 is a dying one's parent
     (machine.folder / "control").write_text(json.dumps({"pid": os.getpid(), "devices": None}))
     with ExitStack() as machine.processes:
         yield machine
