@@ -5,6 +5,7 @@ import pytest
 from atf import Shape, Wrong
 from atf.cluster.site import Site
 from atf.errors import CannotRun
+from atf.plugin import blame
 from atf.sandbox.keeper import Keeper
 from atf.sandbox.pool import Pool
 from tests import harness
@@ -16,6 +17,7 @@ PLUGIN = """
 import os, signal
 from atf import CouldNotCheck
 from atf.cluster.polling import happens
+from atf.jobs.gate import Gate
 
 def kill(sandbox, number):
     os.kill(int((sandbox.path / "spool/n1.pid").read_text()), number)
@@ -25,6 +27,12 @@ def kill(sandbox, number):
 def log(sandbox, words):
     with (sandbox.path / "log/n1.log").open("a") as file:
         file.write(f"error: {{words}}\\n")
+
+def break_launches(sandbox):
+    (sandbox.path / "plugstack.conf").write_text("required /no/such/plugin.so\\n")
+
+def break_machine():
+    Gate.argv = ["/no/such/program"]
 
 def pytest_collection_modifyitems(items):
     items[0].obj = lambda cluster: {}
@@ -38,8 +46,17 @@ def pytest_collection_modifyitems(items):
         ("kill(cluster.provider, signal.SIGKILL)", "1 could not check"),
         ("log(cluster.provider, 'gres count underflow')", "1 wrong"),
         ("cluster.sbatch(gres='gpu:1', hold=True).started()", "1 wrong"),
+        ("break_launches(cluster.provider) or cluster.srun(gres='gpu:1').started()", "1 wrong"),
+        ("break_machine() or cluster.srun(gres='gpu:1').started()", "1 could not check"),
     ],
-    ids=["crash", "killed from outside", "complaint", "job that never starts"],
+    ids=[
+        "crash",
+        "killed from outside",
+        "complaint",
+        "job that never starts",
+        "launch that breaks",
+        "machine on which no launch works",
+    ],
 )
 def test_verdict_on_a_sandbox_that_goes_astray(tmp_path, body, verdict):
     (tmp_path / "astray.py").write_text(PLUGIN.format(body))
@@ -61,3 +78,15 @@ def test_daemon_that_does_not_start_is_wrong_only_if_it_crashes(monkeypatch, end
 
     with pytest.raises(error, match="n1 ended"):
         Pool(Site()).start(Shape())
+
+
+@pytest.mark.parametrize(
+    ("said", "is_blamed"),
+    [
+        ("Invalid GRES record for gpu, count does not match File value", True),
+        ("cannot find gpu plugin for gpu/nvml", False),
+        ("Unable to bind listen port (6818): Address already in use", False),
+    ],
+)
+def test_sandbox_that_does_not_start_is_slurms_fault_if_it_objects_to_the_gres(said, is_blamed):
+    assert bool(blame.cause(CannotRun("it ended", words=said), None)) is is_blamed

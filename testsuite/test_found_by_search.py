@@ -105,7 +105,8 @@ def test_largest_gpu_can_be_had_in_full(cluster, node, known_defect, exposed):
     job = cluster.srun(gres=f"mps:{most}", node=node)
 
     if exposed:
-        is_held_off = is_refused(job, NO_SUCH_NODE) or job.is_waiting()
+        is_old = cluster.version < (22, 5)
+        is_held_off = is_refused(job, NO_SUCH_NODE) if is_old else job.is_waiting()
         known_defect("share-of-larger-gpu-refused", shows=is_held_off)
     assert seen(job) == due(most, job, node)
 

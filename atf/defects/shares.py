@@ -10,7 +10,7 @@ from atf.defects.case import Case
 from atf.defects.record import Defect, Example, Harm, Trait, site
 from atf.rules.history import WAITS
 from atf.rules.violation import About, Rule
-from atf.slurm.answers import INVALID_GRES
+from atf.slurm.answers import INVALID_GRES, NO_SUCH_NODE
 from atf.slurm.gres import percentage
 
 _OWN_COUNT = "gres.conf(5): a line with File= and Count= gives the shares of that one GPU."
@@ -113,7 +113,7 @@ DEFECTS = (
         traits=(Trait.UNTYPED, Trait.UNEVEN_SHARES),
         workaround="Giving the GPUs a Type avoids it.",
         symptom=_is_beyond_the_average,
-        words=(WAITS,),
+        words=(WAITS, NO_SUCH_NODE),
         example=Example(
             _with_counts(100, 300),
             "srun -I --gres=mps:300 echo runs || echo waits",

@@ -39,34 +39,30 @@ def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
     __tracebackhide__ = True
     if sys.flags.optimize and is_check(item):
         raise CannotRun("Python skips assertions under -O or PYTHONOPTIMIZE; run without it")
-    try:
-        return (yield)
-    except (NotApplicable, AtUserLimit, pytest.skip.Exception):
-        trial_of(item).conclude_skip()
-        raise
-    except CouldNotCheck as raised:
-        trial_of(item).blame_slurm(raised)
-        raise
+    with trial_of(item).blaming_slurm():
+        try:
+            return (yield)
+        except (NotApplicable, AtUserLimit, pytest.skip.Exception):
+            trial_of(item).conclude_skip()
+            raise
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     __tracebackhide__ = True
     trial, error = trial_of(item), None
-    try:
-        yield
-    except (NotApplicable, AtUserLimit, pytest.skip.Exception):
-        trial_of(item).conclude_skip()
-        raise
-    except (AssertionError, pytest.fail.Exception) as raised:
-        if not (trial.provider or trial.doubt) or _is_pytests_own(raised):
+    with trial.blaming_slurm():
+        try:
+            yield
+        except (NotApplicable, AtUserLimit, pytest.skip.Exception):
+            trial.conclude_skip()
             raise
-        error = raised
-    except CouldNotCheck as raised:
-        trial.blame_slurm(raised)
-        raise
-    if trial.provider or error:
-        trial.conclude(error)
+        except (AssertionError, pytest.fail.Exception) as raised:
+            if not (trial.provider or trial.doubt) or _is_pytests_own(raised):
+                raise
+            error = raised
+        if trial.provider or error:
+            trial.conclude(error)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import pytest
@@ -12,7 +12,7 @@ from atf import defects
 from atf.cluster.needs import Needs
 from atf.cluster.node import Node
 from atf.cluster.provider import Provider
-from atf.errors import AtfError, CouldNotCheck, NotApplicable, Outcome, Wrong
+from atf.errors import AtfError, AtUserLimit, CouldNotCheck, NotApplicable, Outcome, Wrong
 from atf.jobs.cluster import Cluster
 from atf.jobs.selection import choose_nodes, try_a_job
 from atf.judge import judge
@@ -23,8 +23,6 @@ from atf.rules.violation import Violation
 from atf.sandbox.pool import require_as_built
 from atf.sandbox.provider import Sandbox
 from atf.suite import is_in_suite
-
-_MISJUDGED = re.compile(r"INVAL|\bgres/")
 
 
 def needs_of(item: pytest.Item) -> Needs:
@@ -90,9 +88,6 @@ class Trial:
                 self.cluster.group.finish()
             except AssertionError as late:
                 error = late
-            except CouldNotCheck as late:
-                self.blame_slurm(late)
-                raise
         said = self._what_the_daemons_say()
         # A known defect may well make Slurm complain, and the test has seen its very symptom.
         self.history.violations += [] if isinstance(error, defects.KnownDefect) else said
@@ -114,20 +109,19 @@ class Trial:
             )
         self.went_well = True
 
-    def blame_slurm(self, error: CouldNotCheck) -> None:
-        """Raises Wrong if a check could not be made in a sandbox, and only Slurm can be why."""
+    @contextlib.contextmanager
+    def blaming_slurm(self) -> Iterator[None]:
+        """Raises Wrong if a check cannot be made in a sandbox, and only Slurm can be why."""
         __tracebackhide__ = True
-        self.violations = self._what_the_daemons_say()
-        causes = [*map(str, self.violations)]
-        if self._own_sandbox and clusters_of(self.item.config).builds_shapes:
-            if error.words not in ("", "None"):
-                causes.append("nobody else uses the sandbox, and it has no policy against the job")
-            with contextlib.suppress(AtfError):
-                nodes = self._own_sandbox.look_at(self._own_sandbox.inventory.nodes, anew=True)
-                troubles = filter(None, (node.trouble for node in nodes.values()))
-                causes += [f"node {each}" for each in troubles if _MISJUDGED.search(each)]
-        if causes:
-            raise Wrong("\n".join([str(error), *causes])) from error
+        try:
+            yield
+        except (NotApplicable, AtUserLimit):
+            raise
+        except CouldNotCheck as error:
+            self.violations = self._what_the_daemons_say()
+            if causes := self.violations or self._circumstances(error):
+                raise Wrong("\n".join(map(str, [error, *causes]))) from error
+            raise
 
     def conclude_skip(self) -> None:
         """A skip hides neither a broken rule nor a sandbox that lacks what it was built with."""
@@ -156,6 +150,16 @@ class Trial:
     def _what_the_daemons_say(self) -> list[Violation]:
         logs = self._own_sandbox and self._own_sandbox.logs
         return daemons.violations(logs.crashes(), logs.new_errors()) if logs else []
+
+    def _circumstances(self, error: CouldNotCheck) -> list[str]:
+        clusters = clusters_of(self.item.config)
+        # Real cards, and what a site expects, are not the sandbox's to answer for.
+        has_others = clusters.site.expect or self.item.get_closest_marker("atf_real_gpus")
+        if has_others or not (clusters.builds_shapes and is_in_suite(self.item.path)):
+            return []
+        from atf.plugin import blame
+
+        return [*filter(None, [blame.cause(error, self._own_sandbox)])]
 
     def _excuse(self, error: BaseException) -> str | None:
         """What, other than Slurm's handling of GPUs, may have made the test fail."""

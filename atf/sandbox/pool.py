@@ -47,7 +47,7 @@ class Pool:
             raise Wrong(f"Slurm crashes as it starts: {error}") from None
         except CouldNotCheck as error:
             if shape == self.plainest:
-                raise CannotRun(f"the sandbox does not start: {error}") from None
+                raise CannotRun(f"the sandbox does not start: {error}", words=error.words) from None
             self._failed_starts[repr(shape)] = error
             self.provide(self.plainest)
             raise

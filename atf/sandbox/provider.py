@@ -78,6 +78,7 @@ class Sandbox(Provider):
         except CouldNotCheck as error:
             if self.logs.has_a_fatal_signal():
                 raise CrashedAtStart(str(error)) from None
+            error.words = "\n".join(said for _, said in self.logs.new_errors())
             raise
 
     def _claim_ports(self, claims: contextlib.ExitStack) -> network.Network:
