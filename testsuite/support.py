@@ -155,5 +155,18 @@ def edit(cluster, name, old, new):
     conf.write_text(conf.read_text().replace(old, new))
 
 
+def recording_scripts(gres, count=1):
+    """Needs a Prolog and an Epilog that record what they are `told`."""
+    record = 'env >"$0.$SLURM_JOB_ID.$SLURMD_NODENAME"'
+    shape = sandbox_of(gres, count=count, scripts={"Prolog": record, "Epilog": record})
+    return needs(shape=shape, sandbox="a Prolog and an Epilog that record what they see")
+
+
+def told(script, cluster, job, node, names):
+    lines = (cluster.provider.path / f"{script}.{job.id}.{node}").read_text().splitlines()
+    env = dict(line.partition("=")[::2] for line in lines)
+    return [env.get(name) for name in names]
+
+
 OVERLAP = needs(features=("GRES that --overlap shares",))
 COUNTS_CHECKED = needs(features=("checks of GRES counts under config_overrides",))

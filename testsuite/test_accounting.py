@@ -12,6 +12,8 @@ from atf.cluster.shape import SLURMDBD
 from atf.errors import CouldNotCheck
 from atf.slurm.records import FINAL_STATES
 
+from .support import case
+
 KINDS = "gpu", "mps", "shard"
 
 
@@ -219,18 +221,39 @@ def test_each_heterogeneous_component_is_held_to_its_own_limit(cluster, nodes):
         submit({"qos": "normal"}, limited)[0].is_waiting()
 
 
-@needs(
-    shape=Shape(
-        (NodeShape(1, "gpu:2"),),
-        {"AccountingStorageType": SLURMDBD, "AccountingStorageTRES": "gres/gpu"},
-        partitions=(
-            "PartitionName=main Nodes=ALL Default=YES TRESBillingWeights=CPU=1,GRES/gpu=10",
-        ),
-    ),
-    sandbox="TRESBillingWeights",
-)
-def test_job_is_billed_for_its_gpus(cluster):
-    """TRESBillingWeights counts each GPU and each CPU by its weight."""
-    fields = cluster.srun(gres="gpu:2", cpus=3).started().record.fields
+def weighing(flags, **settings):
+    weights = "TRESBillingWeights=CPU=1,Mem=4G,GRES/gpu=10"
+    settings |= {"AccountingStorageType": SLURMDBD, "AccountingStorageTRES": "gres/gpu"}
+    settings |= {"PriorityFlags": flags, "SelectTypeParameters": "CR_Core_Memory"}
+    partitions = (f"PartitionName=main Nodes=ALL Default=YES {weights}",)
+    return Shape((NodeShape(1, "gpu:2"),), settings, partitions=partitions)
 
-    assert "billing=23" in (fields.get("AllocTRES") or fields["TRES"]).split(",")
+
+_BY_SUM = weighing("", PriorityType="priority/multifactor", PriorityWeightTRES="GRES/gpu=1000")
+
+
+@pytest.mark.parametrize(
+    "due",
+    [
+        case(3 + 4 + 20, id="sum", shape=_BY_SUM),
+        case(20, id="most", shape=weighing("MAX_TRES")),
+        case(
+            4 + 20, id="most-and-gres", shape=weighing("MAX_TRES_GRES"), features=("MAX_TRES_GRES",)
+        ),
+    ],
+)
+@needs(sandbox="TRESBillingWeights")
+def test_job_is_billed_for_its_gpus(cluster, due):
+    """TRESBillingWeights weighs CPUs, memory and GPUs, and PriorityFlags says how they add up."""
+    fields = cluster.srun(gres="gpu:2", cpus=3, mem=1024).started().record.fields
+
+    assert f"billing={due}" in (fields.get("AllocTRES") or fields["TRES"]).split(",")
+
+
+@needs(shape=_BY_SUM, sandbox="PriorityWeightTRES")
+def test_priority_grows_with_the_part_of_the_gpus_that_a_job_asks_for(cluster):
+    """Half of the partition's GPUs earn half of their PriorityWeightTRES."""
+    jobs = [cluster.sbatch(gres=f"gpu:{count}", begin="now+1hour") for count in (1, 2)]
+    half, whole = (int(job.record.fields["Priority"]) for job in jobs)
+
+    assert whole - half == 500

@@ -14,6 +14,7 @@ from atf.cluster.request import Request
 from atf.explore import crowds, spellings
 from atf.explore.layout import Generated
 from atf.explore.operations import Operation, Verb, Way, job_name
+from atf.slurm import queries
 from atf.slurm.version import Version
 
 from .scenarios import operations, played
@@ -35,7 +36,9 @@ FLEETS = {
     "busy-first": replace(_FOUR, scheduler="bf_busy_nodes"),
     "serial-last": replace(_FOUR, gres="gpu:a:4", scheduler="pack_serial_at_end"),
     "oversubscribed": replace(_BOUND, nodes=2, select=("CR_Core",), oversubscribes=True),
+    "linked": replace(_BOUND, links=True, logs=True),
     "shards": _SHARDS,
+    "logged-shards": replace(_SHARDS, nodes=2, logs=True),
     "mps": replace(_FOUR, gres="gpu:a:2,mps:200", nodes=3),
     "tree": replace(_EIGHT, fabric=crowds.TREE),
     "islands": replace(_EIGHT, fabric=crowds.ISLANDS, weights=(1, 2, 2, 1, 1, 1, 2, 1)),
@@ -52,7 +55,7 @@ def on(layout, *values, id):
 def is_sure(layout, version, verb, request):
     """Whether no release is known to get it wrong: a scenario ends at the first that does."""
     nodes, segment = request.number("nodes"), request.number("segment")
-    is_plain = layout in (_FOUR, _BOUND)
+    is_plain = layout in (_FOUR, _BOUND, FLEETS["linked"])
     is_least_loaded = nodes == 1 and "CR_LLN" in layout.select
     mixes_uses = layout.kind and request.names_gres and not request.shares
     return not (
@@ -157,6 +160,7 @@ def test_request_is_kept_whole_while_it_waits(cluster, asked, known_defect):
     elements = cluster.array(2, hold=True, **options)
     due = amounts(single)
     single.release()
+    queries.queue(cluster.slurm)  # which avoids the known defect new-array-crashes-reconfiguration
 
     cluster.provider.control.reconfigure()
     scontrol(cluster, "release", elements[0].id.partition("_")[0])

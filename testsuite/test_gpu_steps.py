@@ -297,3 +297,12 @@ def test_step_manager_gives_each_step_its_own_gpus(cluster):
     first.release()
 
     assert devices_by_node(job.step(gres="gpu:1", cpus=1).tasks) == freed != kept
+
+
+@needs(features=("--external-launcher",))
+def test_external_launcher_has_all_gpus_and_takes_none(cluster, node):
+    """The step of an MPI's own launcher sees the job's GPUs, and another can still have them."""
+    job = cluster.salloc(gres="gpu:2", node=node)
+    launcher = job.step(external_launcher=True, overlap=True).started()
+
+    assert launcher.devices == job.step(gres="gpu:2").devices == job.allocation.gpus

@@ -4,7 +4,16 @@ import pytest
 
 from atf import needs
 
-from .support import DEVICE_VARIABLES, all_gpus, case, due, sandbox_of, seen
+from .support import (
+    DEVICE_VARIABLES,
+    all_gpus,
+    case,
+    due,
+    recording_scripts,
+    sandbox_of,
+    seen,
+    told,
+)
 
 pytestmark = needs(gpus=1)
 
@@ -142,3 +151,21 @@ def test_step_is_told_how_many_gpus_it_has(allocate, node):
 
     assert step.task.env["SLURM_GPUS_ON_NODE"] == "1"
     assert step.task.env["SLURM_STEP_GPUS"] == str(*step.devices)
+
+
+@pytest.mark.parametrize("gres", ["gpu:a:1", "gpu:a:1,gpu:b:1", "shard:1"])
+@recording_scripts("gpu:a:2,gpu:b:1,shard:12", count=2)
+@needs(shard=True)
+def test_prolog_and_epilog_see_the_jobs_gpus_on_their_own_node(cluster, gres, known_defect):
+    """A site's clean-up of the job's GPUs relies on these, and they differ from node to node."""
+    cluster.salloc(gres="gpu:a:1", nodelist="n2").started()
+    job = cluster.srun(gres=gres, nodes=2)
+    job.release()
+
+    for node, given in job.allocations.items():
+        listed = ",".join(map(str, given.devices))
+        for script in ("prolog", "epilog"):
+            values = told(script, cluster, job, node, (CUDA, ROCR, OPENCL))
+            if "," in gres:
+                known_defect("prolog-sees-one-type", shows=values == ["2"] * 3)
+            assert values == [listed] * 3

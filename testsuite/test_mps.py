@@ -11,7 +11,18 @@ from atf import Refused, needs
 from atf.jobs.devices import finish, survey, why_not_asked
 
 from .share_checks import check_third_step_waits, share_checks
-from .support import EVEN_SHARES, EVERY_GPU_SHARED, NO_STEP, TWO_SHARES, case, due, sandbox_of, seen
+from .support import (
+    EVEN_SHARES,
+    EVERY_GPU_SHARED,
+    NO_STEP,
+    TWO_SHARES,
+    case,
+    due,
+    recording_scripts,
+    sandbox_of,
+    seen,
+    told,
+)
 
 pytestmark = needs(mps=True)
 
@@ -232,21 +243,7 @@ def test_all_sharing_lets_every_gpu_serve_mps(cluster, node, whole):
     assert len({job.devices for job in jobs}) == 2
 
 
-RECORD = 'env >"$0.$SLURM_JOB_ID"'
-recording_scripts = needs(
-    shape=sandbox_of("gpu:2,mps:200", scripts={"Prolog": RECORD, "Epilog": RECORD}),
-    sandbox="a Prolog and an Epilog that record what they see",
-)
-
-
-def seen_by(script, cluster, job):
-    lines = (cluster.provider.path / f"{script}.{job.id}").read_text().splitlines()
-    env = dict(line.partition("=")[::2] for line in lines)
-    names = ("CUDA_VISIBLE_DEVICES", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", "SLURM_JOB_UID")
-    return [env.get(name) for name in names]
-
-
-@recording_scripts
+@recording_scripts("gpu:2,mps:200")
 def test_prolog_and_epilog_see_the_device_percentage_and_user(cluster, node):
     """The scripts that start and stop a site's MPS daemon are told the GPU, share and user."""
     gpu_job = cluster.srun(gres="gpu:1", node=node).started()
@@ -255,6 +252,8 @@ def test_prolog_and_epilog_see_the_device_percentage_and_user(cluster, node):
     gpu_job.release()
 
     uid = str(os.getuid())
+    names = ("CUDA_VISIBLE_DEVICES", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", "SLURM_JOB_UID")
     for script in ("prolog", "epilog"):
-        assert seen_by(script, cluster, job) == [str(*job.allocation.shares), "30", uid]
-        assert seen_by(script, cluster, gpu_job) == [str(*gpu_job.allocation.gpus), None, uid]
+        assert told(script, cluster, job, node, names) == [str(*job.allocation.shares), "30", uid]
+        for_whole = [str(*gpu_job.allocation.gpus), None, uid]
+        assert told(script, cluster, gpu_job, node, names) == for_whole

@@ -5,7 +5,7 @@ import pytest
 from atf import NodeShape, Refused, Shape, needs
 from atf.slurm import queries
 
-from .support import INVALID_GRES, NO_STEP, NO_SUCH_NODE, OVERLAP, sandbox_of
+from .support import INVALID_GRES, NO_STEP, NO_SUCH_NODE, OVERLAP, is_refused, sandbox_of
 
 pytestmark = needs(
     gpus=0,
@@ -150,3 +150,34 @@ def test_node_shows_the_use_of_its_own_gres_only(cluster, known_defect):
 
     known_defect("node-lists-foreign-gres", shows=used == "gpu:0,disk:0")
     assert used == "gpu:0"
+
+
+def updated(cluster, gres):
+    """What the node has after an administrator has tried to give it this."""
+    cluster.history.note(argv := ["scontrol", "update", "NodeName=live1", f"Gres={gres}"])
+    cluster.slurm.run(argv)
+    return {item.name: item.count for item in queries.nodes(cluster.slurm)["live1"].gres}
+
+
+def changing(gres):
+    """Sandboxes are reused by shape, so each of these tests has another."""
+    lines = ("Name=gpu File={dev}/gpu[0-1]", "Name=bandwidth Count=8 Flags=CountOnly")
+    return needs(shape=sandbox_of(gres, *lines, prefix="live"), sandbox="it changes a node's GRES")
+
+
+@changing("gpu:2,bandwidth:8")
+def test_count_without_files_can_be_changed_on_a_running_node(cluster):
+    """After `scontrol update`, jobs can have the new count and no more."""
+    assert updated(cluster, "gpu:2,bandwidth:3") == {"gpu": 2, "bandwidth": 3}
+
+    assert cluster.salloc(gres="gpu:1,bandwidth:3").allocation.other == {"bandwidth": 3}
+    assert is_refused(cluster.salloc(gres="bandwidth:4"), NO_SUCH_NODE)
+
+
+@changing("bandwidth:8,gpu:2")
+def test_count_of_gpus_can_be_changed_to_zero_only(cluster):
+    """Any other count takes a restart. Without GPUs, the node is given no GPU job."""
+    assert updated(cluster, "bandwidth:8,gpu:1") == {"gpu": 2, "bandwidth": 8}
+    assert updated(cluster, "bandwidth:8,gpu:0").get("gpu", 0) == 0
+
+    assert is_refused(cluster.salloc(gres="gpu:1"), f"{NO_SUCH_NODE}|{INVALID_GRES}")

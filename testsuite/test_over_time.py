@@ -7,7 +7,18 @@ from atf.rules import counts
 from atf.slurm import queries
 from atf.slurm.records import JobRecord
 
-from .support import NO_SUCH_NODE, case, edit, sandbox_of, scontrol, sockets_of, soon
+from .support import (
+    NO_STEP,
+    NO_SUCH_NODE,
+    case,
+    devices_by_node,
+    edit,
+    is_refused,
+    sandbox_of,
+    scontrol,
+    sockets_of,
+    soon,
+)
 
 BOUND = ("Name=gpu File={dev}/gpu0 Cores=0-2", "Name=gpu File={dev}/gpu1 Cores=3-5")
 ACTS = {
@@ -229,3 +240,23 @@ def test_new_count_takes_effect_with_a_restart(cluster, node):
     record = perform(cluster, ACTS["nodes"])[node.name]
 
     assert (record.trouble, record.fields["Gres"]) == (None, "gpu:1")
+
+
+@needs(shape=sandbox_of("gpu:2", count=3), sandbox="it takes a node from a running job")
+def test_steps_keep_their_gpus_when_their_job_shrinks(cluster, known_defect):
+    """A step on the nodes that are left goes on holding its GPUs, and gives them back."""
+    job = cluster.salloc(gres="gpu:2", nodes=3, ntasks_per_node=2)
+    asked = {"gres": "gpu:1", "cpus": 1, "nodes": 2, "nodelist": "n1,n3"}
+    first = job.step(**asked).started()
+
+    argv = ["scontrol", "update", f"JobId={job.id}", "NodeList=n1,n3"]
+    cluster.history.note(argv)
+    assert cluster.slurm.run(argv, cwd=cluster.provider.path).ok  # it leaves two scripts there
+
+    job.step(**asked).started()
+    first.release()
+    third = job.step(**asked)
+
+    is_held_off = is_refused(third, NO_STEP) or third.is_waiting()
+    known_defect("shrinking-strands-gpus-of-step", shows=is_held_off)
+    assert devices_by_node(third.tasks) == devices_by_node(first.tasks)

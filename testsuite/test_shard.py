@@ -166,3 +166,21 @@ def test_ll_shared_gres_picks_the_least_loaded_gpu(cluster, node):
     jobs = [cluster.srun(gres="shard:1", node=node).started() for _ in "ab"]
 
     assert len({job.devices for job in jobs}) == 2
+
+
+@pytest.mark.parametrize(("flags", "gpus"), [(None, 2), ("multiple-tasks-per-sharing", 1)])
+@needs(
+    features=("ONE_TASK_PER_SHARING_GRES",),
+    shape=sandbox_of(
+        "gpu:2,shard:16",
+        settings={
+            "SelectTypeParameters": "CR_Core,MULTIPLE_SHARING_GRES_PJ,ONE_TASK_PER_SHARING_GRES"
+        },
+    ),
+    sandbox="ONE_TASK_PER_SHARING_GRES",
+)
+def test_site_can_give_each_task_its_own_gpu_by_default(cluster, flags, gpus):
+    """Then two tasks have shards of two GPUs, unless their job says that they may share one."""
+    job = cluster.srun(tres_per_task="gres/shard:1", ntasks=2, gres_flags=flags)
+
+    assert len(job.allocation.shares) == len({task.devices for task in job.tasks}) == gpus

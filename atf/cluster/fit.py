@@ -229,7 +229,9 @@ def gpus_in_all(request: Request, nodes: int) -> int | None:
 
 def takes_whole_node(request: Request, node: Node) -> bool:
     """`--exclusive=user` and `=mcs` only keep others off the node."""
-    return request.options.get("exclusive") in ("", "topo", "allocation") or node.is_given_whole
+    is_asked = request.options.get("exclusive") in ("", "topo", "allocation")
+    is_implied = request.has("core-spec") and node.has_setting("AllowSpecResourcesUsage", "yes")
+    return is_asked or is_implied or node.is_given_whole
 
 
 def enforces_binding(request: Request, node: Node) -> bool:

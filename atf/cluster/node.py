@@ -19,7 +19,7 @@ from atf.slurm.version import Version
 if TYPE_CHECKING:
     from atf.conf.gresconf import GresConf, GresLine
 
-_WHOLE_NODES = (("OverSubscribe", "EXCLUSIVE"), ("Exclusive", "NODE"), ("Exclusive", "TOPO"))
+WHOLE_NODES = (("OverSubscribe", "EXCLUSIVE"), ("Exclusive", "NODE"), ("Exclusive", "TOPO"))
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class Node:
     @property
     def is_given_whole(self) -> bool:
         """Whether every job gets the whole node, whatever it asks for."""
-        return any(self.has_setting(*setting) for setting in _WHOLE_NODES)
+        return any(self.has_setting(*setting) for setting in WHOLE_NODES)
 
     @property
     def is_given_by_socket(self) -> bool:

@@ -80,6 +80,8 @@ def _configuration(shape: Shape) -> Iterator[str]:
         for line in node.gres_lines():
             yield f"# gres.conf:  {names} {line.replace('{dev}/gpu', '/dev/nvidia')}"
         first = last + 1
+    for name, text in shape.scripts.items():
+        yield from (f"# slurm.conf: {name}=./{name.lower()}", f"# {name.lower()}: {text}")
     for name, text in shape.files.items():
         yield from (f"# {name}: {line}" for line in text.splitlines())
     if shape.partitions != Shape().partitions:

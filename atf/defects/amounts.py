@@ -51,6 +51,21 @@ def _counts_whole_cores(case: Case) -> bool:
 
 DEFECTS = (
     Defect(
+        id="core-spec-keeps-to-one-socket",
+        description="A job of --core-spec that asks for one GPU is given all of the node's, but "
+        "only the cores of one socket. No other job can have the rest.",
+        proof="srun(1): with --core-spec, a job can use all cores but the specialized ones.",
+        first="21.08",
+        traits=None,
+        workaround="Jobs can ask for all of the node's GPUs.",
+        example=Example(
+            bound(1, AllowSpecResourcesUsage="YES"),
+            "srun -I --core-spec=1 --gres=gpu:1 scontrol -d show job | grep -o 'CPU_IDs=[^ ]*'",
+            right="CPU_IDs=0-6",
+            wrong="CPU_IDs=0-3",
+        ),
+    ),
+    Defect(
         id="memory-limit-drops-gpus-per-task",
         description="A job of --gpus-per-task whose --mem-per-cpu exceeds MaxMemPerCPU runs with "
         "no GPU.",

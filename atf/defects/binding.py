@@ -36,6 +36,13 @@ def _spans_sockets(case: Case) -> bool:
     return gpus > len(case.node.gpus) // case.node.sockets
 
 
+def _refuses_tasks_of_two_sockets(case: Case) -> bool:
+    """It may also show as the same job, asked for per node, being granted after all."""
+    is_refused = case.breaks(Rule.REFUSED) and total(case.job.request.per_task, "gpu") > 1
+    is_granted = case.breaks(Rule.UNLIKE) and case.asks("cpus-per-gpu") and bool(case.given.gpus)
+    return _is_enforced(case) and (is_refused or is_granted)
+
+
 DEFECTS = (
     Defect(
         id="enforce-binding-wrong-socket",
@@ -276,11 +283,7 @@ DEFECTS = (
         fixed_in="25.11.0",
         traits=(Trait.CORES, Trait.SEVERAL_GPUS),
         workaround="Such jobs can ask with --gres instead.",
-        symptom=lambda case: (
-            case.breaks(Rule.REFUSED)
-            and _is_enforced(case)
-            and total(case.job.request.per_task, "gpu") > 1
-        ),
+        symptom=_refuses_tasks_of_two_sockets,
         example=Example(
             bound(2),
             f"srun -I -n1 --gpus-per-task=3 {_ENFORCED} {_RUNS}",

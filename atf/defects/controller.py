@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from atf.defects.case import Case
 from atf.defects.record import Defect, Example, Trait, site
-from atf.rules.history import WAITS
-from atf.rules.violation import Rule
+from atf.rules.history import WAITS, Hold
+from atf.rules.violation import About, Rule
 from atf.slurm.answers import BUSY, INVALID_GRES
 
 _REQUESTED = 'scontrol show job | grep -E -m1 "^ *(Req)?TRES=" | grep -o'
@@ -16,6 +16,11 @@ _REQUESTED = 'scontrol show job | grep -E -m1 "^ *(Req)?TRES=" | grep -o'
 def _waits_for_the_other_use(case: Case) -> bool:
     uses = {bool(hold.request.shares) for hold in case.violation.holds}
     return case.breaks(Rule.PLAN) and len(uses) == 2
+
+
+def _shared_a_cpu(job: Hold, other: Hold) -> bool:
+    is_beside = other.node is job.node and other.start > job.start
+    return is_beside and not set(job.allocation.cpus).isdisjoint(other.allocation.cpus)
 
 
 def _preempts_in_vain(case: Case) -> bool:
@@ -29,6 +34,32 @@ def _preempts_in_vain(case: Case) -> bool:
 
 
 DEFECTS = (
+    Defect(
+        id="resumed-job-loses-its-cpus",
+        description="A job is resumed on a CPU that another has taken meanwhile. When that other "
+        "job ends, the node counts the CPU as idle, and gives it out again.",
+        proof="scontrol(1) lets a resumed job share its CPUs with the jobs that came meanwhile, "
+        "and a node's CPUAlloc is the CPUs that its jobs have.",
+        first="21.08",
+        traits=None,
+        workaround="Resume a job only when its CPUs are free.",
+        symptom=lambda case: (
+            case.breaks(Rule.MISCOUNTED, About.CPUS)
+            and not case.violation.is_excess
+            and any(_shared_a_cpu(case.hold, other) for other in case.history)
+        ),
+        example=Example(
+            site("gpu:2", cpus=1),
+            """
+            salloc --no-shell -I --gres=gpu:1 && scontrol suspend 1
+            salloc --no-shell -I --gres=gpu:1 && scontrol resume 1
+            scancel 2 && sleep 2
+            scontrol show node n1 | grep -o "CPUAlloc=[0-9]*"
+            """,
+            right="CPUAlloc=1",
+            wrong="CPUAlloc=0",
+        ),
+    ),
     Defect(
         id="request-counts-node-memory",
         description="Under DefMemPerGPU, a waiting job's request counts all of a node's memory.",

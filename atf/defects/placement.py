@@ -7,6 +7,7 @@ from dataclasses import replace
 from atf.cluster.shape import NodeShape, Shape
 from atf.defects.case import Case
 from atf.defects.record import Defect, Example, Trait, bound, site
+from atf.rules.history import WAITS
 from atf.rules.violation import About, Rule
 from atf.slurm.answers import NO_SUCH_NODE
 
@@ -21,13 +22,19 @@ def _with_topology(shape: Shape, plugin: str, *lines: str) -> Shape:
 
 def _stops_at_a_used_node(case: Case) -> bool:
     is_on_one = case.asks("gpus") and (case.asks("nodes=1") or case.asks("ntasks=1"))
+    is_short = case.is_step_refused and len(case.given.gpus) < case.job.request.number("gpus")
+    if is_short and not case.asks("nodes"):
+        return len(case.violation.holds) == 1
     return is_on_one and (case.is_job_refused or (case.is_job and case.lacks(About.GPUS)))
 
 
 def _is_spread_too_far(case: Case) -> bool:
     nodes = len(case.job.record.nodes) if case.job.record else 0
     is_beyond = 0 < case.job.request.number("nodes") < nodes
-    return case.breaks(Rule.GRANT) and case.asks("spread-job") and is_beyond
+    is_refused = case.is_job_refused and any(
+        hold.node.record.number("Weight", 1) > 1 for hold in case.violation.holds
+    )
+    return case.asks("spread-job") and (is_refused or (case.breaks(Rule.GRANT) and is_beyond))
 
 
 def _is_least_loaded(case: Case) -> bool:
@@ -138,6 +145,27 @@ DEFECTS = (
         ),
     ),
     Defect(
+        id="dragonfly-doubles-named-switch",
+        description="On a dragonfly, a job of several leaf switches gets a second node on the "
+        "switch of its --nodelist, and leaves another switch out.",
+        proof="The Topology Guide: such a job is spread over as many leaf switches as possible.",
+        first="21.08",
+        traits=None,
+        workaround="Jobs can name all of their nodes, or none.",
+        example=Example(
+            _with_topology(
+                site("gpu:1", nodes=6, TopologyParam="Dragonfly"),
+                "tree",
+                *(f"SwitchName=s{n} Nodes=n[{2 * n - 1}-{2 * n}]" for n in (1, 2, 3)),
+                "SwitchName=top Switches=s[1-3]",
+            ),
+            "srun -I -N3 -w n1 --gres=gpu:1 printenv SLURM_TOPOLOGY_ADDR | cut -d. -f2 | sort -u"
+            " | wc -l",
+            right="3",
+            wrong="2",
+        ),
+    ),
+    Defect(
         id="ring-holds-one-segment",
         description="Under topology/ring, no two segments of a job lie on one ring, however idle.",
         proof="srun(1): --segment is the size of the pieces of an allocation. Neither it nor the "
@@ -235,6 +263,27 @@ DEFECTS = (
             """,
             right="two",
             wrong="not two",
+        ),
+    ),
+    Defect(
+        id="spread-job-waits-for-cpus-per-gpu",
+        description="A job of --spread-job, --gpus and --cpus-per-gpu waits beside idle nodes "
+        "that hold it, if another node has no GPU free.",
+        proof="srun(1): --spread-job only says where a job goes. Without it, the job starts.",
+        first="21.08",
+        traits=(Trait.SEVERAL_GPUS, Trait.SEVERAL_NODES),
+        workaround="Jobs can ask with --cpus-per-task instead.",
+        symptom=lambda case: (
+            case.is_job_refused and case.asks("spread-job", "gpus", "cpus-per-gpu")
+        ),
+        example=Example(
+            site("gpu:2", nodes=3, sockets=2),
+            f"""
+            salloc --no-shell -I -w n1 --gres=gpu:2
+            salloc --no-shell -I2 -N2 -n4 --gpus=3 --cpus-per-gpu=2 --spread-job {_GRANTED}
+            """,
+            right="granted",
+            wrong="refused",
         ),
     ),
     Defect(
@@ -337,6 +386,51 @@ DEFECTS = (
             """,
             right="n1",
             wrong="n[1-2]",
+        ),
+    ),
+    Defect(
+        id="shrinking-strands-gpus-of-step",
+        description="A job gives up a node from its middle while a step runs on the others. When "
+        "the step ends, its GPU on the last node stays taken.",
+        proof="srun(1): a step's GPUs are free for the job's next step once it has ended.",
+        first="21.08",
+        traits=(Trait.SEVERAL_NODES,),
+        workaround="Shrink a job between its steps, or from its end.",
+        words=(WAITS, "Insufficient GRES available in allocation"),
+        example=Example(
+            site("gpu:1", nodes=3),
+            """
+            salloc --no-shell -I -N3 --gres=gpu:1
+            srun --jobid=1 -N2 -n2 -w n1,n3 sleep 2 & sleep 1
+            scontrol update JobId=1 NodeList=n1,n3 && wait && sleep 1
+            srun --jobid=1 -I -N1 -n1 -w n3 --gres=gpu:1 echo runs || echo taken
+            """,
+            right="runs",
+            wrong="taken",
+        ),
+    ),
+    Defect(
+        id="least-loaded-misplaces-cpus-per-gpu",
+        description="Under CR_LLN or with --spread-job, a job of --gpus and --cpus-per-gpu has its "
+        "CPUs on other nodes than the GPUs that they are for.",
+        proof="srun(1): --cpus-per-gpu gives that many CPUs for each allocated GPU.",
+        first="21.08",
+        traits=None,
+        workaround="Jobs can ask with --gres instead.",
+        symptom=lambda case: (
+            case.lacks(About.CPUS)
+            and case.asks("gpus", "cpus-per-gpu")
+            and (_is_least_loaded(case) or case.asks("spread-job"))
+        ),
+        example=Example(
+            site("gpu:3", nodes=4, sockets=2, SelectTypeParameters="CR_CPU,CR_LLN"),
+            """
+            salloc --no-shell -I -N3 -n3 --gres=gpu:1
+            salloc -Q -I -N3 --gpus=5 --cpus-per-gpu=2 printenv SLURM_JOB_CPUS_PER_NODE |
+                grep -q '2(x2)' && echo elsewhere || echo beside
+            """,
+            right="beside",
+            wrong="elsewhere",
         ),
     ),
     Defect(

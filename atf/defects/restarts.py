@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from atf.defects.record import Defect, Harm, Trait
+from atf.defects.record import Defect, Example, Harm, Trait, site
 from atf.rules.violation import About, Rule
 
 DEFECTS = (
@@ -117,5 +117,25 @@ DEFECTS = (
         traits=(Trait.GPUS,),
         workaround="Delete reservations of GPUs before you add nodes, and make them again.",
         example="test_reservation_keeps_its_gpu_when_a_node_is_added",
+    ),
+    Defect(
+        id="new-array-crashes-reconfiguration",
+        description="slurmctld crashes if it is reconfigured within seconds of the submission of "
+        "a job array that waits, and that nobody has listed since.",
+        proof="scontrol(1): a reconfiguration leaves the daemons running.",
+        first="25.05",
+        last="25.05",
+        traits=None,
+        workaround="Run squeue just before scontrol reconfigure.",
+        example=Example(
+            site("gpu:1"),
+            """
+            sbatch --hold --gres=gpu:1 --wrap true && sleep 1
+            sbatch --hold --gres=gpu:1 --array=0-1 --wrap true
+            scontrol reconfigure && echo runs || echo crashes
+            """,
+            right="runs",
+            wrong="crashes",
+        ),
     ),
 )

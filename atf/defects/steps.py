@@ -32,6 +32,8 @@ def _is_overlapping_total(case: Case) -> bool:
 def _has_one_gpu_of_first_node(case: Case) -> bool:
     """And all that the job has on the others."""
     first, *others = case.violation.holds
+    if case.has_too_many(About.CPUS) and case.asks("cpus-per-gpu"):  # those of the GPU it lacks
+        return _is_overlapping_total(case)
     if not (case.lacks(About.GPUS) and others and _is_overlapping_total(case)):
         return False
     counts = [len(seen(hold)) for hold in (first, *others)]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from atf.defects.case import Case
 from atf.defects.record import Defect, Example, Harm, Trait, site
 from atf.rules.violation import About, Rule
@@ -9,6 +11,7 @@ from atf.slurm.gres import SHARED
 
 _IS_SET = "gres.html: CUDA_VISIBLE_DEVICES names the GPUs of each step."
 _SHOW = "sh -c 'echo \"${CUDA_VISIBLE_DEVICES-unset}\"'"
+_TELL = 'echo "$CUDA_VISIBLE_DEVICES" >"$0.told"'
 
 
 def _is_told_nothing(case: Case) -> bool:
@@ -55,6 +58,21 @@ DEFECTS = (
             right="0",
             wrong="unset",
             needs="shards",
+        ),
+    ),
+    Defect(
+        id="prolog-sees-one-type",
+        description="Of a job with GPUs of two types on a node, the Prolog and the Epilog are told "
+        "those of one type only. What they check or clean up leaves the others out.",
+        proof="The Prolog and Epilog Guide: CUDA_VISIBLE_DEVICES names the job's GPUs.",
+        first="21.08",
+        traits=(Trait.SEVERAL_TYPES,),
+        workaround="The scripts can read the job's GPUs from `scontrol --details show job`.",
+        example=Example(
+            replace(site("gpu:a:1,gpu:b:1"), scripts={"Prolog": _TELL}),
+            "srun -I --gres=gpu:2 cat prolog.told",
+            right="0,1",
+            wrong="1",
         ),
     ),
     Defect(

@@ -88,6 +88,8 @@ def fleet(chance: random.Random, version: Version, gres: str | None = None) -> G
             fabric=fabric,
             scheduler=chance.choice(["", "", "", "bf_busy_nodes", "pack_serial_at_end"]),
             oversubscribes=not chance.randrange(8),
+            links=not chance.randrange(4),
+            logs=not chance.randrange(8),
         )
         if all(supports(version, feature) for feature in features(layout)):
             return layout

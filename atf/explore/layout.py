@@ -17,6 +17,7 @@ _TIERS = (
     "PartitionName=main Nodes=ALL Default=YES DefaultTime=20 PriorityTier=1",
     f"PartitionName={URGENT} Nodes=ALL DefaultTime=20 PriorityTier=2 PreemptMode=OFF",
 )
+_LOGGING = {"DebugFlags": "Gres,SelectType", "SlurmctldDebug": "debug3", "SlurmdDebug": "debug3"}
 
 
 class Layout(Protocol):
@@ -71,6 +72,10 @@ class Generated:
     fabric: Fabric = field(default_factory=Fabric)
     scheduler: str = ""
     """One of `SchedulerParameters`."""
+    links: bool = False
+    """Whether `Links=` joins each GPU best to the one after the next."""
+    logs: bool = False
+    """Whether the daemons log all that they decide about GRES."""
     oversubscribes: bool = False
     """Whether two jobs may have the same CPUs."""
     keeps_gres: bool = False
@@ -98,6 +103,7 @@ class Generated:
         weighed = (replace(node, count=1, settings={"Weight": str(n)}) for n in self.weights)
         settings = {"SelectTypeParameters": ",".join(self.select), **self.fabric.settings}
         settings |= {"SchedulerParameters": self.scheduler} if self.scheduler else {}
+        settings |= _LOGGING if self.logs else {}
         shape = Shape(tuple(weighed) or (node,), settings, files=self.fabric.files)
         if self.oversubscribes:
             return replace(shape, partitions=[f"{shape.partitions[0]} OverSubscribe=FORCE:2"])
@@ -117,6 +123,7 @@ class Generated:
             replace(self, fabric=Fabric()),
             replace(self, threads=1),
             replace(self, scheduler="", oversubscribes=False),
+            replace(self, links=False, logs=False),
             replace(self, sockets=()),
             replace(self, flag=""),
             replace(self, preempt=""),
@@ -136,6 +143,8 @@ class Generated:
             self.weights and f"weights {_joined(self.weights)}",
             self.fabric.units and self.fabric,
             self.scheduler,
+            self.links and "Links=",
+            self.logs and f"DebugFlags={_LOGGING['DebugFlags']}",
             self.oversubscribes and "OverSubscribe=FORCE:2",
             self.flag and f"Flags={self.flag}",
             ",".join(self.select),
@@ -166,6 +175,10 @@ class Generated:
             if self.sockets:
                 first = self.sockets[index] * self.cores
                 line += f" Cores={first}-{first + self.cores - 1}"
+            if self.links:
+                others = range(len(self.types))
+                counts = [-1 if n == index else 2 - (n - index) % 2 for n in others]
+                line += f" Links={_joined(counts)}"
             yield line
 
     def _share_lines(self) -> Iterator[str]:

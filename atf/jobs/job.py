@@ -10,6 +10,7 @@ import subprocess
 import time
 from collections.abc import Callable
 
+from atf.cluster.node import WHOLE_NODES
 from atf.cluster.polling import ticks
 from atf.cluster.request import Option, Request
 from atf.errors import BadInput, BarredAtLimit, CouldNotCheck, Excused, NotApplicable, Wrong
@@ -265,7 +266,10 @@ class Job(JobOrStep):
         ran_on = {task.env.get("SLURMD_NODENAME") for task in tasks if self.command != "salloc"}
         if not self.component and not ran_on <= set(record.allocations):
             raise Wrong(f"{self} runs on {ran_on}, but was given {set(record.allocations)}")
-        holds, partition = [], record.fields.get("Partition")
+        holds, partition, request = [], record.fields.get("Partition", ""), self.request
+        settings = provider.inventory.all_partitions.get(partition, {}).items()
+        if request.has("partition") and not settings.isdisjoint(WHOLE_NODES):
+            request = request.with_defaults({"exclusive": ""})
         for name, allocation in record.allocations.items():
             if not (node := provider.inventory.nodes.get(name)):
                 raise CouldNotCheck(f"{self} was given {name}, which is not a node of this run")
@@ -273,5 +277,5 @@ class Job(JobOrStep):
             here = [task for task in tasks if task.node is node and not self.component]
             # A node has the defaults of its route's partition, and no others.
             known = record if provider.route_to([node]).partition == partition else None
-            holds.append(Hold(self.id, node, self.request, here, allocation, record=known))
+            holds.append(Hold(self.id, node, request, here, allocation, record=known))
         return holds

@@ -46,12 +46,16 @@ def counted(
                 yield Violation(Rule.MISCOUNTED, text, jobs, about, is_excess=shown > held)
 
 
-def _gives_cpus_once(node: Node) -> bool:
+def is_given_by_thread(node: Node) -> bool:
     """Under CR_CPU two jobs may have a thread each of one core, and both list the whole core."""
-    by_thread = node.threads > 1 and "cr_cpu" in node.config.get("selecttypeparameters", "").lower()
+    return node.threads > 1 and "cr_cpu" in node.config.get("selecttypeparameters", "").lower()
+
+
+def _gives_cpus_once(node: Node) -> bool:
     is_shared = node.config.get("oversubscribe", "NO").startswith(("YES", "FORCE"))
     is_as_listed = node.threads == node.record.number("ThreadsPerCore", 1)
-    return is_as_listed and not (by_thread or is_shared or node.has_setting("PreemptMode", "GANG"))
+    is_shared |= is_given_by_thread(node) or node.has_setting("PreemptMode", "GANG")
+    return is_as_listed and not is_shared
 
 
 def _who(jobs: Sequence[Hold]) -> str:

@@ -13,6 +13,9 @@ from atf.rules.hold import Hold
 from atf.rules.violation import Rule, Violation
 from atf.slurm import hostlist
 
+# In minutes. Slurm plans a job without a time limit for so long.
+_YEAR = 365 * 24 * 60
+
 
 def violations(
     job: Sequence[Hold], minutes: int, nodes: Sequence[Node], beside: Sequence[Hold], fabric: Fabric
@@ -20,7 +23,7 @@ def violations(
     """`job` is to start on its nodes in so many minutes. Each job `beside` it has just begun."""
     request, names = job[0].request, [hold.node.name for hold in job]
     said = f"job {job[0].holder} is to start on {hostlist.compress(names)} in {minutes} minutes"
-    still = [hold for hold in beside if not 0 < hold.request.number("time") <= minutes]
+    still = [hold for hold in beside if (hold.request.number("time") or _YEAR) > minutes]
     if minutes and any(fits.places(request, nodes, beside, fabric)):
         why = "it fits now"
     elif any(_lacks_gpus(request, hold.node, still) for hold in job):

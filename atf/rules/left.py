@@ -7,9 +7,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from atf.cluster import fit
-from atf.cluster.fit import Amount, Room
+from atf.cluster.fit import Amount, Part, Room
 from atf.cluster.node import Node
 from atf.cluster.request import Request
+from atf.rules.books import is_given_by_thread
 from atf.rules.held import shares, takes_all, whole_gpus
 from atf.rules.hold import Hold
 
@@ -35,6 +36,9 @@ def of_node(node: Node, request: Request, beside: Sequence[Hold]) -> list[Room]:
 
 def of_job(job: Hold, request: Request, beside: Sequence[Hold]) -> list[Room]:
     room, given = Room.of_job(job.node, job.allocation), job.allocation
+    if is_given_by_thread(job.node):
+        own = fit.least_cpus(job.request, job.node, Part(len(given.gpus), 1))
+        room = replace(room, cpus=min(room.cpus, Amount(own)))
     steps = [hold for hold in beside if hold.job is job and not hold.request.has("overlap")]
     if not steps or request.has("overlap"):
         return [room]
@@ -45,7 +49,7 @@ def of_job(job: Hold, request: Request, beside: Sequence[Hold]) -> list[Room]:
     if job.request.binds_gpus or not request.names_gres or len(given.shares) > 1:
         return []
     taken = (int(step.views[0].env["SLURM_CPUS_ON_NODE"]) for step in steps)
-    cpus = len(given.cpus) - sum(fit.rounded_up(each, job.node.threads) for each in taken)
+    cpus = room.cpus.number - sum(fit.rounded_up(each, job.node.threads) for each in taken)
     memory = given.memory - sum(fit.megabytes(step.request, "mem") for step in steps)
     room = _less(room, given.gpus, given.shares, steps)
     return [replace(room, cpus=Amount(cpus), memory=Amount(memory if given.memory else 0))]

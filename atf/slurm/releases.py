@@ -65,6 +65,8 @@ RELEASES = (
             "ONE_TASK_PER_SHARING_GRES",
             "AutoDetect=nrt",
             "cons_tres by default",
+            "--external-launcher",
+            "TopologyParam=RouteTree",
         ),
         drops=("select/cons_res",),
     ),
@@ -85,9 +87,10 @@ RELEASES = (
             "a step's --gpus before its job's --gpus-per-node",
             "upgrades over three releases",
             "twice the time for a launch",
+            "MaxCPUsPerSocket that counts",
         ),
     ),
-    Release(Version(25, 5, 8)),
+    Release(Version(25, 5, 8), ("a node's Topology=", "MAX_TRES_GRES")),
     Release(
         Version(25, 11, 7),
         (
