@@ -3,18 +3,21 @@
 from atf import NodeShape, NotApplicable, Shape, needs
 from atf.slurm import queries
 
-from .support import COUNTS_CHECKED
+from .support import COUNTS_CHECKED, edit
 
 CUDA, ROCR = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
 
 
-def detecting(gres, *found):
-    """Each of `found` is a type, its device files, its UUID and its flags."""
+def detecting(gres, *found, line=""):
+    """Each of `found` is a type, its device files, its UUID and its flags.
+
+    `line` is what gres.conf says of them itself.
+    """
     lines = (
         f"{type_}|2|(null)|(null)|{','.join(f'{{dev}}/{name}' for name in files.split())}|{rest}\n"
         for type_, files, rest in found
     )
-    node = NodeShape(1, gres, gres_conf=["AutoDetect=nvidia"])
+    node = NodeShape(1, gres, gres_conf=["AutoDetect=nvidia", *filter(None, [line])])
     shape = Shape((node,), files={"fake_gpus.conf": "".join(lines)})
     return needs(shape=shape, sandbox="GPUs that it detects")
 
@@ -39,11 +42,32 @@ def test_detected_gpus_are_given_out_by_a_part_of_their_name(cluster, node):
 @COUNTS_CHECKED
 def test_node_whose_gpus_are_of_another_type_takes_no_jobs(cluster, node):
     """What is detected must match what is configured."""
-    found = cluster.provider.path / "fake_gpus.conf"
-    found.write_text(found.read_text().replace("a100", "h100"))
+    edit(cluster, "fake_gpus.conf", "a100", "h100")
     cluster.provider.control.restart_node(node.name)
 
     assert "count reported lower" in str(queries.nodes(cluster.slurm)[node.name].trouble)
+
+
+_BOTH = "Name=gpu Type=a100 File={dev}/gpu[0-1]"
+
+
+@detecting("gpu:a100:2", *cards(), line=_BOTH)
+@COUNTS_CHECKED
+def test_node_whose_gpus_are_linked_otherwise_takes_no_jobs(cluster, node):
+    """A line of gres.conf is a check on the hardware: GPUs that contradict it are left out."""
+    edit(cluster, "fake_gpus.conf", "(null)|(null)", "(null)|-1,1")
+    edit(cluster, "gres.conf", "gpu[0-1]", "gpu[0-1] Links=-1,4")
+    cluster.provider.control.restart_node(node.name)
+
+    assert "count reported lower" in str(queries.nodes(cluster.slurm)[node.name].trouble)
+
+
+@detecting("gpu:a100:2", *cards(), line=f"{_BOTH} Flags=amd_gpu_env")
+def test_flags_in_gres_conf_override_the_detected_vendor(cluster):
+    """The job has the variable that the line names, and not that of the vendor's library."""
+    task = cluster.srun(gres="gpu:2").task
+
+    assert (len(task.listed(ROCR)), task.listed(CUDA)) == (2, [])
 
 
 @detecting("gpu:a100:1,gpu:1g.10gb:2", cards()[0], *SLICES)

@@ -135,8 +135,7 @@ def test_single_puts_that_many_tasks_on_each_device(cluster, node, typed, each, 
     bound(job.tasks, [(gpus[rank // each],) for rank in range(tasks)], unbound=gpus)
 
 
-@pytest.mark.parametrize("tasks", [1, 2])
-@needs(
+a_cpu_on_each_socket = needs(
     shape=sandbox_of(
         "gpu:4",
         "Name=gpu File={dev}/gpu[0-1] Cores=0",
@@ -151,19 +150,37 @@ def test_single_puts_that_many_tasks_on_each_device(cluster, node, typed, each, 
     },
     alone=True,
 )
-def test_closest_binds_the_devices_of_each_tasks_socket(cluster, node, tasks, bound):
-    """closest gives a task the GPUs whose Cores= it runs on."""
+
+
+def pinned_to_sockets(cluster, node, tasks, gpu_bind):
+    """Tasks that run on the socket of their rank, in a job of all GPUs."""
     if isinstance(cluster.provider, Sandbox) and len(os.sched_getaffinity(0)) < max(
         2, os.cpu_count()
     ):
         raise NotApplicable("needs the use of all of this machine's CPUs, and at least 2")
     job = cluster.salloc(exclusive=True, gres=f"gpu:{len(node.gpus)}", node=node)
-    step = job.step(
-        ntasks=tasks, cpus=1, distribution="block:cyclic", cpu_bind="cores", gpu_bind="closest"
-    )
+    pinning = {"cpus": 1, "distribution": "block:cyclic", "cpu_bind": "cores"}
+    return job.step(ntasks=tasks, gpu_bind=gpu_bind, **pinning).tasks
+
+
+@pytest.mark.parametrize("tasks", [1, 2])
+@a_cpu_on_each_socket
+def test_closest_binds_the_devices_of_each_tasks_socket(cluster, node, tasks, bound):
+    """closest gives a task the GPUs whose Cores= it runs on."""
+    pinned = pinned_to_sockets(cluster, node, tasks, "closest")
 
     by_socket = gpus_by_socket(node)
-    bound(step.tasks, [by_socket[rank] for rank in range(tasks)], unbound=all_gpus(node))
+    bound(pinned, [by_socket[rank] for rank in range(tasks)], unbound=all_gpus(node))
+
+
+@a_cpu_on_each_socket
+@needs(sandbox="tasks that are sure to run on the cores that Slurm names")
+def test_single_binds_a_device_of_each_tasks_socket(cluster, node):
+    """single is like closest, but gives a task only one of those GPUs."""
+    pinned = pinned_to_sockets(cluster, node, 2, "single:1")
+
+    for task, own in zip(pinned, gpus_by_socket(node).values(), strict=True):
+        assert task.devices in [(gpu,) for gpu in own]
 
 
 def socket_of_gpus(job, node):

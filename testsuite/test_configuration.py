@@ -37,9 +37,18 @@ def test_node_with_fewer_devices_than_configured_takes_no_jobs(cluster, found):
     assert f"count reported lower than configured ({found} < 4)" in trouble
 
 
-@beside_a_sound_node("gpu:2", f"{TWO_FILES} Cores=0-1", cpus=4)
+@pytest.mark.parametrize(
+    "cores",
+    [
+        pytest.param(
+            cores,
+            marks=beside_a_sound_node("gpu:2", f"{TWO_FILES} Cores={cores}", cpus=8, sockets=2),
+        )
+        for cores in ("0-1", "6-7", "2-5")
+    ],
+)
 @needs(features=("the rule that Cores= is whole sockets",))
-def test_cores_of_half_a_socket_make_the_node_invalid(cluster):
+def test_cores_of_half_a_socket_make_the_node_invalid(cluster, cores):
     """Cores= must cover a whole socket."""
     assert "socket boundaries" in (cluster.nodes["odd2"].record.trouble or "it takes jobs")
 

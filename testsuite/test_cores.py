@@ -5,7 +5,7 @@ import pytest
 from atf import NodeShape, Shape, needs
 from atf.slurm.gres import parse_ranges
 
-from .support import NO_SUCH_NODE, is_refused, sandbox_of, sockets_of
+from .support import NO_SUCH_NODE, asking, is_refused, sandbox_of, sockets_of
 
 BOUND = ("Name=gpu File={dev}/gpu0 Cores=0-3", "Name=gpu File={dev}/gpu1 Cores=4-7")
 BY_CORE = {"SelectTypeParameters": "CR_Core"}
@@ -36,11 +36,13 @@ def test_job_without_gpus_never_gets_restricted_cores(cluster, node):
     assert is_refused(cluster.salloc(cpus=5, node=node), NO_SUCH_NODE)
 
 
+@pytest.mark.parametrize("option", ["gres", "gpus", "gpus_per_task"])
 @pytest.mark.parametrize(("gpus", "most"), [(1, 6), (2, 8)])
 @restricted("gpu:2")
-def test_gpu_job_gets_the_restricted_cores_of_its_own_gpus(cluster, node, gpus, most):
+def test_gpu_job_gets_the_restricted_cores_of_its_own_gpus(cluster, node, gpus, most, option):
     """It can have those and the free ones, and no more."""
-    job = cluster.salloc(gres=f"gpu:{gpus}", cpus=most, node=node)
+    asked = {**asking(option, str(gpus)), "ntasks": 1, "node": node}
+    job = cluster.salloc(cpus=most, **asked)
 
     others = {
         core for gpu in node.gpus if gpu.index not in job.allocation.gpus for core in gpu.cores
@@ -48,7 +50,25 @@ def test_gpu_job_gets_the_restricted_cores_of_its_own_gpus(cluster, node, gpus, 
     assert len(job.allocation.cpus) == most
     assert set(job.allocation.cpus) & kept_cores(node) & others == set()
     if most < node.cpus:
-        assert is_refused(cluster.salloc(gres="gpu:1", cpus=most + 1, node=node), NO_SUCH_NODE)
+        assert is_refused(cluster.salloc(cpus=most + 1, **asked), NO_SUCH_NODE)
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [
+        {"gpus": 1, "cpus_per_gpu": 2},
+        {"gpus_per_task": 1, "ntasks": 1, "cpus": 2},
+        {"gres": "gpu:1", "ntasks": 2},
+    ],
+    ids=["per-gpu", "per-task", "tasks"],
+)
+@restricted("gpu:2")
+def test_restricted_cores_are_there_when_all_others_are_taken(cluster, node, asked):
+    """Beside a job that has every free core, a job of each GPU starts on that GPU's own."""
+    cluster.salloc(cpus=4, node=node).started()
+
+    for given in [cluster.salloc(node=node, **asked).allocation for _ in "ab"]:
+        assert set(given.cpus) == kept_cores(node) & set(node.gpus[given.gpus[0]].cores)
 
 
 @restricted("gpu:2", CpuSpecList="0,3,4,7")

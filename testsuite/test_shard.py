@@ -8,9 +8,12 @@ from .share_checks import check_third_step_waits, share_checks
 from .support import (
     EVEN_SHARES,
     NO_STEP,
+    NO_SUCH_NODE,
     ONE_GPU_PER_REQUEST,
     TWO_SHARES,
+    case,
     due,
+    is_refused,
     sandbox_of,
     seen,
 )
@@ -184,3 +187,20 @@ def test_site_can_give_each_task_its_own_gpu_by_default(cluster, flags, gpus):
     job = cluster.srun(tres_per_task="gres/shard:1", ntasks=2, gres_flags=flags)
 
     assert len(job.allocation.shares) == len({task.devices for task in job.tasks}) == gpus
+
+
+@pytest.mark.parametrize(
+    ("each", "by_gpu"),
+    [
+        case(4, [8], id="one-gpu", shape=sandbox_of("gpu:2,shard:16")),
+        pytest.param(4, [8, 8], marks=with_parameter("MULTIPLE_SHARING_GRES_PJ")),
+        pytest.param(5, [5, 5], marks=with_parameter("MULTIPLE_SHARING_GRES_PJ")),
+    ],
+)
+@needs(features=("--tres-bind",), sandbox="GPUs of eight shards")
+def test_as_many_tasks_fit_as_whole_gpus_have_shards_for(cluster, node, each, by_gpu):
+    """A task's shards lie on one GPU, and its job's on several only if the site allows that."""
+    tasks, asked = sum(by_gpu) // each, {"tres_per_task": f"gres/shard:{each}", "node": node}
+
+    assert is_refused(cluster.salloc(ntasks=tasks + 1, **asked), NO_SUCH_NODE)
+    assert list(cluster.salloc(ntasks=tasks, **asked).allocation.shares.values()) == by_gpu

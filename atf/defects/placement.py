@@ -270,7 +270,7 @@ DEFECTS = (
         description="A job of --spread-job, --gpus and --cpus-per-gpu waits beside idle nodes "
         "that hold it, if another node has no GPU free.",
         proof="srun(1): --spread-job only says where a job goes. Without it, the job starts.",
-        first="21.08",
+        first="24.05",
         traits=(Trait.SEVERAL_GPUS, Trait.SEVERAL_NODES),
         workaround="Jobs can ask with --cpus-per-task instead.",
         symptom=lambda case: (
@@ -414,7 +414,7 @@ DEFECTS = (
         description="Under CR_LLN or with --spread-job, a job of --gpus and --cpus-per-gpu has its "
         "CPUs on other nodes than the GPUs that they are for.",
         proof="srun(1): --cpus-per-gpu gives that many CPUs for each allocated GPU.",
-        first="21.08",
+        first="24.05",
         traits=None,
         workaround="Jobs can ask with --gres instead.",
         symptom=lambda case: (

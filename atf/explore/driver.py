@@ -108,7 +108,7 @@ class Driver(Contests):
             holds = [hold for hold in new if not hold.job]
             request = own[0].request if own else operation.request
             attempt = Attempt(name, request, self._open, beside, holds)
-            yield from books.within_nodes(holds, beside)
+            yield from [*books.within_nodes(holds, beside), *books.in_total(holds)]
             if holds and not self._preempt_mode:
                 yield from choice.violations(holds, self._open, beside, self._fabric)
         yield from alike.violations(attempt, self._attempts)

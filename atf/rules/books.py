@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from atf.cluster.node import Node
 from atf.rules.hold import Hold
 from atf.rules.violation import About, Rule, Violation
-from atf.slurm.gres import total
+from atf.slurm.gres import SHARED, parse_gres, total
 from atf.slurm.records import NodeRecord
 
 
@@ -24,6 +24,21 @@ def within_nodes(job: Sequence[Hold], beside: Sequence[Hold]) -> Iterator[Violat
         if node.tracks_memory and memory > node.memory:
             text = f"{node} has {memory} MB taken of {node.memory}, by {_who(jobs)}"
             yield Violation(Rule.OVER_CAPACITY, text, jobs, About.MEMORY)
+
+
+def in_total(job: Sequence[Hold]) -> Iterator[Violation]:
+    """A job's totals, by which it is limited and billed, are the sums of what it has by node."""
+    if not job or not (record := job[0].record):
+        return
+    shown, given = parse_gres(record.fields.get("JOB_GRES", "")), [hold.allocation for hold in job]
+    sums = {"gpu": sum(len(each.gpus) for each in given)}
+    sums |= {
+        kind: sum(sum(it.shares.values()) for it in given if it.kind == kind) for kind in SHARED
+    }
+    for name, held in sums.items():
+        if (count := total(shown, name)) != held:
+            text = f"job {job[0].holder} has {held} of {name} on its nodes, and {count} in JOB_GRES"
+            yield Violation(Rule.RECORD, text, tuple(job), answer=f"JOB_GRES={name}:{count}")
 
 
 def counted(
