@@ -48,6 +48,8 @@ def pytest_collection_modifyitems(items):
         ("cluster.sbatch(gres='gpu:1', hold=True).started()", "1 wrong"),
         ("break_launches(cluster.provider) or cluster.srun(gres='gpu:1').started()", "1 wrong"),
         ("break_machine() or cluster.srun(gres='gpu:1').started()", "1 could not check"),
+        ("log(cluster.provider, 'gres count underflow') or {}['field']", "1 wrong"),
+        ("{}['field']", "1 could not check"),
     ],
     ids=[
         "crash",
@@ -56,6 +58,8 @@ def pytest_collection_modifyitems(items):
         "job that never starts",
         "launch that breaks",
         "machine on which no launch works",
+        "slip beside a complaint",
+        "slip alone",
     ],
 )
 def test_verdict_on_a_sandbox_that_goes_astray(tmp_path, body, verdict):

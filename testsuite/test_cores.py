@@ -23,7 +23,9 @@ def restricted(gres, *lines, **more):
 
 
 def kept_cores(node):
-    return set(parse_ranges(node.record.fields["RestrictedCoresPerGPU"].partition("(")[2][:-1]))
+    shown = node.record.fields.get("RestrictedCoresPerGPU", "")
+    assert shown, f"{node} keeps no cores for its GPUs"
+    return set(parse_ranges(shown.partition("(")[2][:-1]))
 
 
 @restricted("gpu:2")

@@ -178,4 +178,34 @@ DEFECTS = (
             wrong="refused",
         ),
     ),
+    Defect(
+        id="shards-per-task-refused-across-sockets",
+        description="Under Cores=, a job of shards per task on several nodes is refused if the "
+        "CPUs of a node's tasks need two sockets.",
+        proof="srun(1): only enforce-binding keeps a job to its GPUs' sockets. On one node, the "
+        "same tasks start.",
+        first="24.05",
+        traits=(Trait.SHARD, Trait.CORES, Trait.SEVERAL_NODES),
+        workaround="Jobs can ask with --gres instead.",
+        symptom=lambda case: (
+            case.is_job_refused
+            and case.asks("cpus-per-task")
+            and len(case.violation.holds) > 1
+            and any(item.name == "shard" for item in case.request.per_task)
+        ),
+        example=Example(
+            site(
+                "gpu:2,shard:8",
+                "Name=gpu File={dev}/gpu0 Cores=0-3",
+                "Name=gpu File={dev}/gpu1 Cores=4-7",
+                "Name=shard Count=8",
+                nodes=2,
+                sockets=2,
+            ),
+            "salloc -Q -I -N2 -n4 -c3 --tres-per-task=gres/shard:1 echo runs || echo refused",
+            right="runs",
+            wrong="refused",
+            needs="--tres-bind",
+        ),
+    ),
 )

@@ -117,8 +117,9 @@ class Trial:
             yield
         except (NotApplicable, AtUserLimit):
             raise
-        except CouldNotCheck as error:
+        except (CouldNotCheck, LookupError, ValueError) as error:  # a wrong grant may trip a check
             self.violations = self._what_the_daemons_say()
+            self.violations += judge(self.history).violations if self._own_sandbox else []
             if causes := self.violations or self._circumstances(error):
                 raise Wrong("\n".join(map(str, [error, *causes]))) from error
             raise
@@ -151,8 +152,10 @@ class Trial:
         logs = self._own_sandbox and self._own_sandbox.logs
         return daemons.violations(logs.crashes(), logs.new_errors()) if logs else []
 
-    def _circumstances(self, error: CouldNotCheck) -> list[str]:
+    def _circumstances(self, error: Exception) -> list[str]:
         clusters = clusters_of(self.item.config)
+        if not isinstance(error, CouldNotCheck):
+            return []
         # Real cards, and what a site expects, are not the sandbox's to answer for.
         has_others = clusters.site.expect or self.item.get_closest_marker("atf_real_gpus")
         if has_others or not (clusters.builds_shapes and is_in_suite(self.item.path)):

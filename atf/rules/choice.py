@@ -61,8 +61,9 @@ def _preference(
         if fabric.units or (len(given) > 1 and request.has("ntasks", "gpus")):
             return None
         return "of a lower Weight", lambda place: max(map(_weight, place))
-    # The Topology Guide promises no best fit, and Slurm misses it where it has GPUs to share out.
-    is_simple = not (request.per_job or request.per_task or _takes_least_loaded(given[0]))
+    # The Topology Guide promises no best fit, and Slurm misses it where it has totals to share out.
+    has_totals = request.per_job or request.per_task or request.number("ntasks") > len(given)
+    is_simple = not (has_totals or _takes_least_loaded(given[0]))
     if fabric.plugin == "tree" and is_simple:
         return "under a lower switch", lambda place: _level(fabric, place)
     if len(given) == 1 and not fabric.units and _takes_least_loaded(given[0]):
