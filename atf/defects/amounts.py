@@ -116,15 +116,16 @@ DEFECTS = (
     ),
     Defect(
         id="memory-limit-refuses-cpus-per-gpu",
-        description="A job of --ntasks-per-gpu and --cpus-per-gpu whose --mem-per-cpu exceeds "
-        "MaxMemPerCPU is refused, though it fits.",
+        description="A job of --cpus-per-gpu and --ntasks-per-gpu or --gpus-per-task, whose "
+        "--mem-per-cpu exceeds MaxMemPerCPU, is refused, though it fits.",
         proof=_RAISES_CPUS,
         first="21.08",
         traits=(Trait.MAX_MEM_PER_CPU,),
         workaround="Jobs can ask for more CPUs themselves.",
         symptom=lambda case: (
             case.is_job_refused
-            and case.asks("ntasks-per-gpu", "cpus-per-gpu")
+            and case.asks("cpus-per-gpu")
+            and case.request.has("ntasks-per-gpu", "gpus-per-task")
             and _exceeds_the_limit(case, "mem-per-cpu")
         ),
         example=Example(
@@ -309,5 +310,24 @@ DEFECTS = (
         traits=(Trait.GPUS,),
         workaround="Unset the variable for such steps.",
         example="test_cpus_per_task_overrides_cpus_per_gpu_in_the_environment",
+    ),
+    Defect(
+        id="cpus-per-gpu-counts-one-type",
+        description="A job of two types of GPU on each of several nodes gets --cpus-per-gpu for "
+        "only one of them, and cannot start its step.",
+        proof=_EACH_GPU,
+        first="23.11",
+        traits=(Trait.SEVERAL_TYPES, Trait.SEVERAL_NODES),
+        workaround=_BY_TASK,
+        symptom=lambda case: _is_short_of_cpus(case) and len(case.job.request.per_node) > 1,
+        example=Example(
+            site("gpu:a:2,gpu:b:2", nodes=2),
+            f"""
+            salloc -Q -I -n4 --gpus-per-node=a:1,b:1 --cpus-per-gpu=3 {_CPUS_OF_JOB} |
+                grep -q ^3 && echo three || echo more
+            """,
+            right="more",
+            wrong="three",
+        ),
     ),
 )

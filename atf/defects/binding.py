@@ -291,4 +291,29 @@ DEFECTS = (
             wrong="refused",
         ),
     ),
+    Defect(
+        id="enforce-binding-misses-socket-of-next-node",
+        description="With enforce-binding, a job of one node whose --gpus need two sockets gets "
+        "cores on only one, if a node before its own is partly used.",
+        proof="srun(1): with enforce-binding, a job has CPUs beside its GPUs. On an idle cluster, "
+        "this one has.",
+        first="26.05",
+        traits=(Trait.CORES, Trait.SEVERAL_GPUS, Trait.SEVERAL_NODES),
+        workaround="Jobs can ask with --gres instead.",
+        symptom=lambda case: (
+            case.breaks(Rule.BINDING, About.SOCKETS)
+            and not case.violation.is_excess
+            and case.asks("gpus", "nodes=1")
+        ),
+        example=Example(
+            bound(1, nodes=2),
+            f"""
+            salloc --no-shell -I -n1 --gres=gpu:1
+            salloc -Q -I -N1 -n1 --gpus=2 {_ENFORCED} printenv SLURM_JOB_CPUS_PER_NODE |
+                grep -qx 1 && echo one core || echo not one core
+            """,
+            right="not one core",
+            wrong="one core",
+        ),
+    ),
 )

@@ -174,7 +174,9 @@ DEFECTS = (
         traits=None,
         workaround="Without --segment, the job gets one run of nodes.",
         symptom=lambda case: (
-            case.is_job_refused and case.asks("segment") and _is_under(case, "ring")
+            (case.is_job_refused or case.breaks(Rule.PLAN))
+            and case.asks("segment")
+            and _is_under(case, "ring")
         ),
         example=Example(
             _with_topology(site("gpu:1", nodes=4), "ring", "RingName=a Nodes=n[1-4]"),
@@ -192,7 +194,9 @@ DEFECTS = (
         last="26.05.3",
         traits=None,
         workaround="Jobs can ask with --gres instead.",
-        symptom=lambda case: case.is_job_refused and case.asks("segment", "gpus-per-task"),
+        symptom=lambda case: (
+            case.is_job_refused and case.asks("segment") and bool(case.request.per_task)
+        ),
         example=Example(
             _with_topology(
                 site("gpu:2", nodes=2), "block", "BlockName=a Nodes=n[1-2]", "BlockSizes=2"
@@ -200,6 +204,37 @@ DEFECTS = (
             f"salloc --no-shell -I -N2 -n2 --gpus-per-task=1 --segment=1 {_GRANTED}",
             right="granted",
             wrong="refused",
+            needs="--segment",
+        ),
+    ),
+    Defect(
+        id="segments-exceed-nodes",
+        description="Under topology/block, a job of --gpus in segments gets a node more than its "
+        "--nodes where a block is partly used, and no GPU on one of them.",
+        proof="srun(1): a single number in --nodes is the most, and --gpus puts a GPU on each.",
+        first="26.05.3",
+        last="26.05.3",
+        traits=None,
+        workaround="Jobs can ask with --gres instead.",
+        symptom=lambda case: (
+            case.asks("segment", "gpus")
+            and len(case.violation.holds) > case.request.number("nodes") > 0
+        ),
+        example=Example(
+            _with_topology(
+                site("gpu:2", nodes=8),
+                "block",
+                "BlockName=a Nodes=n[1-4]",
+                "BlockName=b Nodes=n[5-8]",
+                "BlockSizes=4,8",
+            ),
+            """
+            salloc --no-shell -I -w n[5-7] --gres=gpu:1
+            salloc -Q -I -N4 --gpus=4 --segment=2 printenv SLURM_JOB_NUM_NODES |
+                grep -qx 5 && echo five || echo not five
+            """,
+            right="not five",
+            wrong="five",
             needs="--segment",
         ),
     ),
