@@ -1,5 +1,7 @@
 """The rules that weigh a request against other jobs and like requests, without Slurm."""
 
+from dataclasses import replace
+
 import pytest
 
 from atf.cluster.node import Node
@@ -10,7 +12,7 @@ from atf.rules import alike, books, choice, daemons, fits, forecast, topology
 from atf.rules.history import Hold, Refusal
 from atf.slurm import hostlist
 from atf.slurm.gres import Allocation
-from atf.slurm.records import NodeRecord
+from atf.slurm.records import JobRecord, NodeRecord
 
 FIELDS = {"Gres": "gpu:a:2,mps:200", "CPUTot": "4", "CoresPerSocket": "4", "RealMemory": "1000"}
 
@@ -105,6 +107,33 @@ def test_forecast_is_for_when_the_gpus_are_free(gpus, minutes, is_wrong):
     )
 
     assert bool(list(forecast.violations(asked, minutes, NODES, beside, Fabric()))) == is_wrong
+
+
+@pytest.mark.parametrize(("days", "is_wrong"), [(364, True), (365, False)])
+def test_job_without_a_time_limit_is_planned_for_a_year(days, is_wrong):
+    asked, beside = job(NODES[:1], "gres=gpu:2 mem=1"), job(NODES, gres="gpu:a:1(IDX:0)")
+
+    found = forecast.violations(asked, days * 24 * 60, NODES, beside, Fabric())
+
+    assert bool(list(found)) == is_wrong
+
+
+@pytest.mark.parametrize(("select", "is_due"), [("CR_Core", True), ("CR_CPU", False)])
+def test_step_is_due_the_second_thread_only_if_its_job_was_given_the_core(select, is_due):
+    record = NodeRecord({"NodeName": "n1", **FIELDS, "CoresPerSocket": "2", "ThreadsPerCore": "2"})
+    node = Node(record, {"selecttypeparameters": select})
+    own = job([node], "gres=gpu:1", "gpu:a:1(IDX:0)", cpus="0-1")
+    step = Request.parse("gres=gpu:1 ntasks=1 cpus-per-task=2")
+
+    assert bool(list(fits.violations(Refusal("A.0", step, "waits", True, job=own)))) == is_due
+
+
+@pytest.mark.parametrize(("shown", "is_wrong"), [("gpu:a:2", False), ("gpu:a:1", True), ("", True)])
+def test_job_must_show_in_all_what_it_has_by_node(shown, is_wrong):
+    record = JobRecord("", {"JobId": "1", "JOB_GRES": shown})
+    holds = [replace(hold, record=record) for hold in job(NODES[:2], gres="gpu:a:1(IDX:0)")]
+
+    assert bool(list(books.in_total(holds))) == is_wrong
 
 
 def attempt(asked, gpus, beside=()):
