@@ -1,5 +1,7 @@
 """AutoDetect and MIG: fake_gpus.conf stands in for what a node's library would find."""
 
+import pytest
+
 from atf import NodeShape, NotApplicable, Shape, needs
 from atf.slurm import queries
 
@@ -22,8 +24,8 @@ def detecting(gres, *found, line=""):
     return needs(shape=shape, sandbox="GPUs that it detects")
 
 
-def cards(flags="nvidia_gpu_env"):
-    return [("tesla_a100", f"gpu{n}", f"GPU-{n}a|{flags}") for n in range(2)]
+def cards(flags="nvidia_gpu_env", count=2):
+    return [("tesla_a100", f"gpu{n}", f"GPU-{n}a|{flags}") for n in range(count)]
 
 
 # From 26.05 the library marks a slice with env_uuid. Earlier releases pass over that flag.
@@ -99,3 +101,14 @@ def test_env_uuid_names_each_gpu_by_its_uuid(cluster, node):
 
     named = sorted((step.task.env[CUDA], step.task.env[ROCR]) for step in steps)
     assert named == [("GPU-0a", "GPU-0a"), ("GPU-1a", "GPU-1a")]
+
+
+@pytest.mark.parametrize("binding", [None, "map_gpu:2,3"])
+@detecting("gpu:a100:4", *cards("nvidia_gpu_env,env_uuid", count=4))
+@needs(features=("Flags=env_uuid",))
+def test_bound_tasks_are_told_the_uuids_of_their_own_gpus(cluster, binding):
+    """Beside a job that has the first two GPUs, the tasks of another name only the last two."""
+    cluster.salloc(gres="gpu:2").started()
+    job = cluster.srun(gpus_per_task=1, ntasks=2, gpu_bind=binding)
+
+    assert sorted(task.env[CUDA] for task in job.tasks) == ["GPU-2a", "GPU-3a"]

@@ -123,6 +123,18 @@ def test_one_task_per_core_holds_for_tasks_with_a_gpu_each(cluster):
     assert (len(given.gpus), len(given.cpus)) == (4, 8)
 
 
+@needs(shape=site("CR_Core", "twice OverSubscribe=FORCE:2"))
+def test_oversubscribed_cpus_take_so_many_gpu_jobs_and_come_back(cluster):
+    """Two jobs of all CPUs run at once, on different GPUs. A third starts only when one ends."""
+    asked = {"partition": "twice", "gres": "gpu:1", "cpus": 8}
+    jobs = [cluster.salloc(**asked).started() for _ in "ab"]
+    for ending in (0, 1):
+        jobs.append(cluster.salloc(**asked))
+        assert jobs[-1].is_waiting()
+        jobs[ending].release()
+        assert len(jobs[-1].allocation.cpus) == 8
+
+
 _SPECIALISED = site("CR_Core", node={"CpuSpecList": "0,7"}, AllowSpecResourcesUsage="YES")
 
 

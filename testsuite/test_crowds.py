@@ -166,11 +166,15 @@ def test_request_is_kept_whole_while_it_waits(cluster, asked, known_defect):
     scontrol(cluster, "release", elements[0].id.partition("_")[0])
 
     soon(lambda: elements[1].state == "RUNNING" or elements[1].record.reason == "BadConstraints")
-    if "ntasks-per-gpu" in options:
+    # In 23.11 and 24.05, the reconfiguration cures these two.
+    if "ntasks-per-gpu" in options and cluster.version >= (24, 11):
         fields = elements[1].record.fields
         is_cut = (fields["Reason"], fields["NumTasks"]) == ("BadConstraints", "2")
         known_defect("held-ntasks-per-gpu-never-starts", shows=is_cut)
-    assert [amounts(each) for each in elements] == [due, due]
+    given = [amounts(each) for each in elements]
+    if "ntasks-per-gpu" in options and cluster.version < (23, 11):
+        known_defect("held-ntasks-per-gpu-loses-tasks", shows=given == [(*due[:3], [1, 1])] * 2)
+    assert given == [due, due]
 
 
 def amounts(job):

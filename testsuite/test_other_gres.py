@@ -78,6 +78,25 @@ def test_count_suffix_is_a_power_of_1024(launch, node):
     assert launch(gres=f"{name}:1K", node=node).allocation.other == {name: 1024}
 
 
+_POWERS = {"mega": "M", "giga": "G", "tera": "T", "peta": "P"}
+
+
+@needs(
+    shape=sandbox_of(
+        ",".join(f"{name}:3{suffix}" for name, suffix in _POWERS.items()),
+        *(f"Name={name} Count=3{suffix} Flags=CountOnly" for name, suffix in _POWERS.items()),
+    ),
+    sandbox="counts with each suffix",
+)
+def test_larger_suffixes_are_the_next_powers(cluster, node):
+    """M, G, T and P count the same in the files, in the node's record and in a request."""
+    job = cluster.salloc(gres=",".join(f"{name}:2{suffix}" for name, suffix in _POWERS.items()))
+
+    units = {name: 1024**power for power, name in enumerate(_POWERS, 2)}
+    assert {item.name: item.count / 3 for item in node.record.gres} == units
+    assert {name: count / 2 for name, count in job.allocation.other.items()} == units
+
+
 @needs(jobs=2, having={"a no_consume GRES": never_used_up})
 def test_no_consume_gres_is_never_used_up(launch, cluster, node):
     """Any number of jobs can each have all of a no_consume GRES."""

@@ -62,6 +62,19 @@ def test_contiguous_job_goes_round_a_node_without_free_gpus(cluster):
     assert list(longer.allocations) in (["n1", "n2", "n3"], ["n2", "n3", "n4"])
 
 
+@pytest.mark.parametrize("named", ["n1", "n3", "n4"])
+@needs(shape=_FOUR_NODES)
+def test_job_gets_only_as_many_nodes_beside_a_named_one_as_it_needs(cluster, named):
+    """Twelve tasks take two nodes of eight CPUs, wherever the named one lies."""
+    nodes = list(
+        cluster.salloc(
+            gres="gpu:1", ntasks=12, nodes="1-4", use_min_nodes=True, nodelist=named
+        ).allocations
+    )
+
+    assert (len(nodes), named in nodes) == (2, True)
+
+
 _PACKING = sandbox_of(
     "gpu:2",
     count=3,

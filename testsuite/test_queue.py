@@ -3,6 +3,7 @@
 import pytest
 
 from atf import NodeShape, Shape, needs
+from atf.explore import commands
 
 from .support import NO_STEP, case, is_refused, sandbox_of, scontrol, soon
 
@@ -47,6 +48,19 @@ def test_preemption_frees_the_gpu_that_is_needed(cluster, node, victims, wanted)
 
     holders.pop(urgent.devices).preempted()
     assert [job.state for job in holders.values()] == ["RUNNING"]
+
+
+@needs(shape=preempting("CANCEL"))
+@preempts
+def test_forecast_names_the_job_that_would_be_preempted(cluster, node):
+    """--test-only says that an urgent job starts now, at the cost of the one that has the GPUs."""
+    low = cluster.sbatch(gres="gpu:2", time=60, node=node).started()
+
+    cluster.history.note(argv := ["sbatch", "--test-only", "-phigh", "--gres=gpu:1", "--wrap=true"])
+    said = cluster.slurm.run(argv, environment={"SLURM_TIME_FORMAT": "%s"}).stderr
+
+    assert commands.forecast(said) == (node.name, 0)
+    assert f"Preempts: {low.id}" in said
 
 
 @needs(shape=preempting("SUSPEND,GANG"))

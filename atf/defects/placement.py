@@ -30,7 +30,7 @@ def _stops_at_a_used_node(case: Case) -> bool:
 
 def _is_spread_too_far(case: Case) -> bool:
     nodes = len(case.job.record.nodes) if case.job.record else 0
-    is_beyond = 0 < case.job.request.number("nodes") < nodes
+    is_beyond = 0 < (case.job.request.number("nodes") or case.job.request.number("ntasks")) < nodes
     is_refused = case.is_job_refused and any(
         hold.node.record.number("Weight", 1) > 1 for hold in case.violation.holds
     )
@@ -361,6 +361,27 @@ DEFECTS = (
             """,
             right="RUNNING",
             wrong="PENDING",
+        ),
+    ),
+    Defect(
+        id="held-ntasks-per-gpu-loses-tasks",
+        description="A job of --ntasks and --ntasks-per-gpu that was held starts with a task for "
+        "each GPU only.",
+        proof="srun(1): --ntasks is the number of tasks. Unheld, the job has them all.",
+        first="23.02",
+        last="23.11",
+        traits=(Trait.SEVERAL_GPUS,),
+        workaround="Steps can give --ntasks again.",
+        symptom=lambda case: case.lacks(About.TASKS) and case.asks("hold", "ntasks-per-gpu"),
+        example=Example(
+            site("gpu:4"),
+            """
+            sbatch -H -o told -N1 -n4 --ntasks-per-gpu=2 --wrap "printenv SLURM_NTASKS"
+            scontrol release 1 && sleep 4
+            grep -sqx 2 told && echo two || echo not two
+            """,
+            right="not two",
+            wrong="two",
         ),
     ),
     Defect(
