@@ -88,6 +88,7 @@ def test_daemon_that_does_not_start_is_wrong_only_if_it_crashes(monkeypatch, end
     ("said", "is_blamed"),
     [
         ("Invalid GRES record for gpu, count does not match File value", True),
+        ('SHARING configuration lacks "File" specification', True),
         ("cannot find gpu plugin for gpu/nvml", False),
         ("Unable to bind listen port (6818): Address already in use", False),
     ],

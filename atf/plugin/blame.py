@@ -19,7 +19,7 @@ from atf.sandbox.provider import Sandbox
 _CONTROL = Shape((NodeShape(gres=""),), {"SelectType": "select/linear", "SelectTypeParameters": ""})
 # In seconds. It takes about one, and no wait that ends a check is shorter than 30.
 _PROMPT = 15
-_ABOUT_GRES = re.compile(r"gres|gpu|mps|shard", re.IGNORECASE)
+_ABOUT_GRES = re.compile(r"gres|gpu|mps|shar(d|ed|ing)", re.IGNORECASE)
 
 
 def cause(error: CouldNotCheck, sandbox: Sandbox | None) -> str | None:
