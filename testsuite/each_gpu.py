@@ -4,12 +4,13 @@ No option names a GPU. So jobs of whole GPUs hold those that Slurm would take fi
 that it takes to place the share.
 """
 
+import contextlib
 import itertools
 import math
 import time
 from collections import defaultdict
 
-from atf import CouldNotCheck
+from atf import CouldNotCheck, Wrong
 from atf.jobs.devices import has_cards
 from atf.slurm import hostlist
 
@@ -45,7 +46,7 @@ class Shares:
     def __init__(self, cluster, rounds, asked, look):
         self._cluster, self._rounds, self._asked, self._look = cluster, rounds, asked, look
         self._tried = defaultdict(set)
-        self._placed, self._sizes = set(), {}
+        self._placed, self._sizes, self._sent = set(), {}, {}
 
     def try_one_gpu(self):
         self._rounds.visit({node: {"gres": gres} for node, gres in self._asked.items()}, self._try)
@@ -96,21 +97,28 @@ class Shares:
         seconds = _WITH_CARDS if has_cards(node) else _HOLD_SECONDS
         until = first.gate.reported_at + (seconds if self._rounds.only_free else _SLOW_SECONDS)
 
+        def send(gres):
+            """srun is answered at once, where sbatch would wait for the scheduler's next pass."""
+            return cluster.srun(gres=gres, node=node, ntasks=1)
+
         def have_begun():
             return all(job.has_settled for job in jobs)
 
         try:
-            # srun is answered at once, where sbatch would wait for the scheduler's next pass.
-            for asked in ([f"gpu:{size}" for size in self._sizes[node][1:]], [self._asked[node]]):
-                jobs += [cluster.srun(gres=gres, node=node, ntasks=1) for gres in asked]
-                yield from briefly_until(have_begun, until - time.monotonic())
-            *holders, job = jobs
-            for holder in holders:
+            jobs += [send(f"gpu:{size}") for size in self._sizes[node][1:]]
+            yield from briefly_until(have_begun, until - time.monotonic())
+            job = self._sent[node] = send(self._asked[node])
+            jobs.append(job)
+            yield from briefly_until(have_begun, until - time.monotonic())
+            for holder in jobs[:-1]:
                 holder.dismiss()
             yield from briefly_until(lambda: job.has_settled)  # a Prolog may take its time
             if job.has_settled:
+                with contextlib.suppress(CouldNotCheck, Wrong):  # each raises its own again
+                    cluster.group.start_all(self._sent.values())  # one query for many nodes
                 yield from self._try(node, job.started())
         finally:
+            self._sent.pop(node, None)
             for job in jobs:
                 job.dismiss()
             if waiting := [job for job in jobs if not job.has_settled]:

@@ -170,6 +170,8 @@ def test_every_device_of_every_node_is_given_out_and_shown(
         if odd := sorted(set(job.devices) ^ set(gpus)):
             rounds.blame(node, odd, f"the batch script shows {list(job.devices)}")
         is_opaque = len(gpus) > 1 and node.confines_devices and not all(g.file for g in node.gpus)
+        # First, so that tasks with no card to ask need not wait: hundreds would, and each polls.
+        yield from devices.survey(job.task)
         step = job.step(**a_task_per_gpu(job, node))
         try:
             yield from look_at_the_tasks(node, job, step, is_opaque)
@@ -180,7 +182,6 @@ def test_every_device_of_every_node_is_given_out_and_shown(
         yield from ask_the_site(cluster, rounds, node, job)
 
     def look_at_the_tasks(node, job, step, is_opaque):
-        yield from devices.survey(job.task)  # while srun starts
         if has_cards := cards.may_ask(node):
             yield from leave_an_orphan(cluster, orphans, node, job)
         elif not is_opaque:
