@@ -407,25 +407,6 @@ DEFECTS = (
         ),
     ),
     Defect(
-        id="shrunk-exclusive-job-bars-immediate",
-        description="A node that an exclusive job gives up by shrinking is idle, but a job of "
-        "--immediate is told that it is busy.",
-        proof="scontrol(1): a running job that is made smaller relinquishes what it had there.",
-        first="23.11",
-        traits=(Trait.SEVERAL_NODES,),
-        workaround="A job that may wait, as with --immediate=3, starts there.",
-        example=Example(
-            site("gpu:1", nodes=2),
-            f"""
-            salloc --no-shell -I -N2 --exclusive
-            scontrol update JobId=1 NodeList=n1
-            salloc --no-shell -I -w n2 --gres=gpu:1 {_GRANTED}
-            """,
-            right="granted",
-            wrong="refused",
-        ),
-    ),
-    Defect(
         id="shrinking-to-named-nodes-ignored",
         description="A job that is shrunk to just the nodes of its --nodelist keeps the others and "
         "their GPUs, and scontrol reports success.",

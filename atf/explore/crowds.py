@@ -250,6 +250,7 @@ def _end(job: Operation) -> Operation:
 def _can_shrink(job: Operation, earlier: Sequence[Operation]) -> bool:
     """Once only: without a database, 22.05 takes no further update of the job."""
     has_shrunk = any(each.verb is Verb.SHRINK and each.name == job.name for each in earlier)
-    # These meet known defects, which no later refusal could be traced to.
+    # A node that an exclusive job gives up is busy until the scheduler's next pass. A job of named
+    # nodes meets a known defect, which no later refusal could be traced to.
     is_spared = job.request.has("exclusive", "nodelist")
     return job.request.number("nodes") > 1 and not (has_shrunk or is_spared)
