@@ -53,7 +53,7 @@ DEFECTS = (
             """
             salloc --no-shell -I --gres=gpu:1 && scontrol suspend 1
             salloc --no-shell -I --gres=gpu:1 && scontrol resume 1
-            scancel 2 && sleep 2
+            scancel 2; while squeue -h -j 2 | grep -q .; do sleep 1; done
             scontrol show node n1 | grep -o "CPUAlloc=[0-9]*"
             """,
             right="CPUAlloc=1",

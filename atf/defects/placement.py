@@ -438,8 +438,10 @@ DEFECTS = (
             site("gpu:1", nodes=3),
             """
             salloc --no-shell -I -N3 --gres=gpu:1
-            srun --jobid=1 -N2 -n2 -w n1,n3 sleep 2 & sleep 1
-            scontrol update JobId=1 NodeList=n1,n3 && wait && sleep 1
+            srun --jobid=1 -N2 -n2 -w n1,n3 sh -c 'touch on; while [ -e on ]; do sleep 1; done' &
+            until [ -e on ]; do sleep 1; done
+            scontrol update JobId=1 NodeList=n1,n3
+            while [ -e on ] || squeue -hs | grep -q .; do rm -f on; sleep 1; done
             srun --jobid=1 -I -N1 -n1 -w n3 --gres=gpu:1 echo runs || echo taken
             """,
             right="runs",
