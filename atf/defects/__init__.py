@@ -30,6 +30,7 @@ SUBJECTS = {
     "binding": "Binding",
     "links": "Links",
     "placement": "Placement and shrinking",
+    "topology": "Topology",
     "controller": "The queue, records and reservations",
     "restarts": "Restarts and faulty nodes",
 }

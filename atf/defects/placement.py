@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from atf.cluster.shape import NodeShape, Shape
 from atf.defects.case import Case
 from atf.defects.record import Defect, Example, Trait, bound, site
@@ -11,13 +9,8 @@ from atf.rules.history import WAITS
 from atf.rules.violation import About, Rule
 from atf.slurm.answers import NO_SUCH_NODE
 
-_GRANTED = "&& echo granted || echo refused"
+GRANTED = "&& echo granted || echo refused"
 _BY_CORE = {"SelectTypeParameters": "CR_Core"}
-
-
-def _with_topology(shape: Shape, plugin: str, *lines: str) -> Shape:
-    settings = {**shape.settings, "TopologyPlugin": f"topology/{plugin}"}
-    return replace(shape, settings=settings, files={"topology.conf": "\n".join([*lines, ""])})
 
 
 def _stops_at_a_used_node(case: Case) -> bool:
@@ -37,12 +30,8 @@ def _is_spread_too_far(case: Case) -> bool:
     return case.asks("spread-job") and (is_refused or (case.breaks(Rule.GRANT) and is_beyond))
 
 
-def _is_least_loaded(case: Case) -> bool:
+def is_least_loaded(case: Case) -> bool:
     return case.node.has_setting("SelectTypeParameters", "CR_LLN")
-
-
-def _is_under(case: Case, plugin: str) -> bool:
-    return case.node.has_setting("TopologyPlugin", f"topology/{plugin}")
 
 
 DEFECTS = (
@@ -60,7 +49,7 @@ DEFECTS = (
             site("gpu:a:2", nodes=4),
             f"""
             salloc --no-shell -I -N2 --gres=gpu:1
-            salloc --no-shell -I2 -N1 --gpus=2 {_GRANTED}
+            salloc --no-shell -I2 -N1 --gpus=2 {GRANTED}
             """,
             right="granted",
             wrong="refused",
@@ -77,7 +66,7 @@ DEFECTS = (
         symptom=lambda case: case.is_job_refused and case.asks("distribution=plane=2"),
         example=Example(
             site("gpu:4", nodes=2, sockets=2),
-            f"salloc --no-shell -I -N2 -n8 --gpus-per-task=1 -m plane=2 {_GRANTED}",
+            f"salloc --no-shell -I -N2 -n8 --gpus-per-task=1 -m plane=2 {GRANTED}",
             right="granted",
             wrong="refused",
         ),
@@ -90,10 +79,10 @@ DEFECTS = (
         first="24.05",
         traits=None,
         workaround="Jobs can ask with --gres instead.",
-        symptom=lambda case: case.is_job_refused and case.asks("gpus") and _is_least_loaded(case),
+        symptom=lambda case: case.is_job_refused and case.asks("gpus") and is_least_loaded(case),
         example=Example(
             site("gpu:4", nodes=2, sockets=2, SelectTypeParameters="CR_Core,CR_LLN"),
-            f"salloc --no-shell -I -N2 --ntasks-per-node=2 --gpus=4 {_GRANTED}",
+            f"salloc --no-shell -I -N2 --ntasks-per-node=2 --gpus=4 {GRANTED}",
             right="granted",
             wrong="refused",
         ),
@@ -109,7 +98,7 @@ DEFECTS = (
         traits=None,
         workaround="None is known.",
         symptom=lambda case: (
-            case.breaks(Rule.CHOICE) and _is_least_loaded(case) and case.asks("nodes=1")
+            case.breaks(Rule.CHOICE) and is_least_loaded(case) and case.asks("nodes=1")
         ),
         example=Example(
             site("gpu:2", nodes=2, SelectTypeParameters="CR_Core,CR_LLN"),
@@ -119,123 +108,6 @@ DEFECTS = (
             """,
             right="n2",
             wrong="n1",
-        ),
-    ),
-    Defect(
-        id="least-loaded-crosses-switches",
-        description="Under CR_LLN and topology/tree, a job gets nodes that no switch joins.",
-        proof="topology.conf(5): a job spans only nodes of one switch fabric. The manuals except "
-        "TopoOptional and --spread-job, and not CR_LLN.",
-        first="21.08",
-        traits=None,
-        workaround="A partition for each fabric avoids it.",
-        symptom=lambda case: (
-            "switch" in case.violation.answer and _is_least_loaded(case) and _is_under(case, "tree")
-        ),
-        example=Example(
-            _with_topology(
-                site("gpu:1", nodes=2, SelectTypeParameters="CR_Core,CR_LLN"),
-                "tree",
-                "SwitchName=a Nodes=n1",
-                "SwitchName=b Nodes=n2",
-            ),
-            f"salloc --no-shell -I -N2 --gres=gpu:1 {_GRANTED}",
-            right="refused",
-            wrong="granted",
-        ),
-    ),
-    Defect(
-        id="dragonfly-doubles-named-switch",
-        description="On a dragonfly, a job of several leaf switches gets a second node on the "
-        "switch of its --nodelist, and leaves another switch out.",
-        proof="The Topology Guide: such a job is spread over as many leaf switches as possible.",
-        first="21.08",
-        traits=None,
-        workaround="Jobs can name all of their nodes, or none.",
-        example=Example(
-            _with_topology(
-                site("gpu:1", nodes=6, TopologyParam="Dragonfly"),
-                "tree",
-                *(f"SwitchName=s{n} Nodes=n[{2 * n - 1}-{2 * n}]" for n in (1, 2, 3)),
-                "SwitchName=top Switches=s[1-3]",
-            ),
-            "srun -I -N3 -w n1 --gres=gpu:1 printenv SLURM_TOPOLOGY_ADDR | cut -d. -f2 | sort -u"
-            " | wc -l",
-            right="3",
-            wrong="2",
-        ),
-    ),
-    Defect(
-        id="ring-holds-one-segment",
-        description="Under topology/ring, no two segments of a job lie on one ring, however idle.",
-        proof="srun(1): --segment is the size of the pieces of an allocation. Neither it nor the "
-        "Topology Guide wants a ring for each.",
-        first="26.05",
-        traits=None,
-        workaround="Without --segment, the job gets one run of nodes.",
-        symptom=lambda case: (
-            (case.is_job_refused or case.breaks(Rule.PLAN))
-            and case.asks("segment")
-            and _is_under(case, "ring")
-        ),
-        example=Example(
-            _with_topology(site("gpu:1", nodes=4), "ring", "RingName=a Nodes=n[1-4]"),
-            f"salloc --no-shell -I -N4 --segment=2 --gres=gpu:1 {_GRANTED}",
-            right="granted",
-            wrong="refused",
-            needs="topology/ring",
-        ),
-    ),
-    Defect(
-        id="segments-refuse-gpus-per-task",
-        description="Under topology/block, a job of --gpus-per-task in segments is refused.",
-        proof="srun(1): --segment excludes no option for GPUs.",
-        first="24.05",
-        last="26.05.3",
-        traits=None,
-        workaround="Jobs can ask with --gres instead.",
-        symptom=lambda case: (
-            case.is_job_refused and case.asks("segment") and bool(case.request.per_task)
-        ),
-        example=Example(
-            _with_topology(
-                site("gpu:2", nodes=2), "block", "BlockName=a Nodes=n[1-2]", "BlockSizes=2"
-            ),
-            f"salloc --no-shell -I -N2 -n2 --gpus-per-task=1 --segment=1 {_GRANTED}",
-            right="granted",
-            wrong="refused",
-            needs="--segment",
-        ),
-    ),
-    Defect(
-        id="segments-exceed-nodes",
-        description="Under topology/block, a job of --gpus in segments gets a node more than its "
-        "--nodes where a block is partly used, and no GPU on one of them.",
-        proof="srun(1): a single number in --nodes is the most, and --gpus puts a GPU on each.",
-        first="26.05.3",
-        last="26.05.3",
-        traits=None,
-        workaround="Jobs can ask with --gres instead.",
-        symptom=lambda case: (
-            case.asks("segment", "gpus")
-            and len(case.violation.holds) > case.request.number("nodes") > 0
-        ),
-        example=Example(
-            _with_topology(
-                site("gpu:2", nodes=8),
-                "block",
-                "BlockName=a Nodes=n[1-4]",
-                "BlockName=b Nodes=n[5-8]",
-                "BlockSizes=4,8",
-            ),
-            """
-            salloc --no-shell -I -w n[5-7] --gres=gpu:1
-            salloc -Q -I -N4 --gpus=4 --segment=2 printenv SLURM_JOB_NUM_NODES |
-                grep -qx 5 && echo five || echo not five
-            """,
-            right="not five",
-            wrong="five",
-            needs="--segment",
         ),
     ),
     Defect(
@@ -256,7 +128,7 @@ DEFECTS = (
             site("gpu:3", nodes=2, cpus=16, sockets=2, threads=2),
             f"""
             salloc --no-shell -I -w n1 --gres=gpu:2
-            salloc --no-shell -I2 -N2 -n3 --gpus-per-task=1 {_GRANTED}
+            salloc --no-shell -I2 -N2 -n3 --gpus-per-task=1 {GRANTED}
             """,
             right="granted",
             wrong="refused",
@@ -315,7 +187,7 @@ DEFECTS = (
             site("gpu:2", nodes=3, sockets=2),
             f"""
             salloc --no-shell -I -w n1 --gres=gpu:2
-            salloc --no-shell -I2 -N2 -n4 --gpus=3 --cpus-per-gpu=2 --spread-job {_GRANTED}
+            salloc --no-shell -I2 -N2 -n4 --gpus=3 --cpus-per-gpu=2 --spread-job {GRANTED}
             """,
             right="granted",
             wrong="refused",
@@ -338,7 +210,7 @@ DEFECTS = (
         ),
         example=Example(
             site("gpu:1", nodes=2),
-            f"srun --test-only -N2 -w n1 --gres=gpu:1 true {_GRANTED}",
+            f"srun --test-only -N2 -w n1 --gres=gpu:1 true {GRANTED}",
             right="granted",
             wrong="refused",
         ),
@@ -459,7 +331,7 @@ DEFECTS = (
         symptom=lambda case: (
             case.lacks(About.CPUS)
             and case.asks("gpus", "cpus-per-gpu")
-            and (_is_least_loaded(case) or case.asks("spread-job"))
+            and (is_least_loaded(case) or case.asks("spread-job"))
         ),
         example=Example(
             site("gpu:3", nodes=4, sockets=2, SelectTypeParameters="CR_CPU,CR_LLN"),
