@@ -15,7 +15,7 @@ pytestmark = needs(
 )
 
 
-def allocate(cluster, text):
+def salloc_of(cluster, text):
     return cluster.salloc(**Request.parse(text).options)
 
 
@@ -32,7 +32,7 @@ def allocate(cluster, text):
 )
 def test_counts_that_agree_all_hold(cluster, options, by_node):
     """Together, the counts in total, per node and per task settle how many nodes a job has."""
-    job = allocate(cluster, options)
+    job = salloc_of(cluster, options)
 
     assert [len(given.gpus) for given in job.allocations.values()] == by_node
 
@@ -47,7 +47,7 @@ def test_counts_that_agree_all_hold(cluster, options, by_node):
 )
 def test_count_per_socket_holds_beside_the_others(cluster, node, options, by_socket):
     """As many sockets as were asked for have that count."""
-    gpus = set(allocate(cluster, f"{options} nodes=1").allocation.gpus)
+    gpus = set(salloc_of(cluster, f"{options} nodes=1").allocation.gpus)
 
     assert sorted(len(gpus & set(own)) for own in gpus_by_socket(node).values()) == by_socket
 
@@ -73,4 +73,4 @@ def test_count_per_socket_holds_beside_the_others(cluster, node, options, by_soc
 )
 def test_counts_that_contradict_each_other_are_refused(cluster, options):
     """No allocation could meet them all, and Slurm does not pick one of them to ignore."""
-    assert is_refused(allocate(cluster, options), INVALID_GRES)
+    assert is_refused(salloc_of(cluster, options), INVALID_GRES)

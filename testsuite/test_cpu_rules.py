@@ -1,19 +1,21 @@
 """Settings and options about CPUs and memory hold for a job that has GPUs too."""
 
+from dataclasses import replace
+
 import pytest
 
-from atf import NodeShape, Shape, needs
+from atf import Shape, needs
 
-from .support import NO_SUCH_NODE, is_refused, sockets_of
+from .support import NO_SUCH_NODE, TWO_SOCKETS, is_refused, sockets_of
 
 pytestmark = needs(sandbox="settings and partitions of its own")
-
-_BOUND = ("Name=gpu File={dev}/gpu[0-1] Cores=0-3", "Name=gpu File={dev}/gpu[2-3] Cores=4-7")
 
 
 def site(select, *partitions, threads=1, node=None, **settings):
     """One node with two sockets, each of four cores and two GPUs."""
-    only = NodeShape(1, "gpu:4", 8 * threads, 2, threads, gres_conf=_BOUND, settings=node or {})
+    only = replace(
+        TWO_SOCKETS.nodes[0], count=1, cpus=8 * threads, threads=threads, settings=node or {}
+    )
     names = ("main Default=YES", *partitions)
     return Shape(
         (only,),

@@ -3,6 +3,7 @@
 import pytest
 
 from atf import NodeShape, Shape, Wrong, needs
+from atf.explore import commands
 from atf.rules import counts
 from atf.slurm import queries
 from atf.slurm.records import JobRecord
@@ -249,8 +250,7 @@ def test_steps_keep_their_gpus_when_their_job_shrinks(cluster, known_defect):
     asked = {"gres": "gpu:1", "cpus": 1, "nodes": 2, "nodelist": "n1,n3"}
     first = job.step(**asked).started()
 
-    argv = ["scontrol", "update", f"JobId={job.id}", "NodeList=n1,n3"]
-    cluster.history.note(argv)
+    cluster.history.note(argv := commands.shrink(job.id, ["n1", "n3"]))
     assert cluster.slurm.run(argv, cwd=cluster.provider.path).ok  # it leaves two scripts there
 
     job.step(**asked).started()

@@ -38,16 +38,13 @@ def test_controller_shows_the_topology_that_it_was_given(cluster, fabric):
 
 
 @pytest.mark.parametrize(
-    "places",
-    [
-        case(("u3", "u1"), id="tree", shape=joined_by(TREE, "gpu:3")),
-        case(("u3", "u1"), id="block", shape=joined_by(BLOCKS, "gpu:3")),
-    ],
+    "fabric",
+    [case(each, id=each.plugin, shape=joined_by(each, "gpu:3")) for each in (TREE, BLOCKS)],
 )
 @needs(features=("a node's Topology=",))
-def test_gpu_job_follows_nodes_that_change_places(cluster, places):
+def test_gpu_job_follows_nodes_that_change_places(cluster, fabric):
     """Once n1 and n5 have swapped, the only free pair that belongs together is n2 and n5."""
-    for name, place in zip(("n1", "n5"), places, strict=True):
+    for name, place in (("n1", "u3"), ("n5", "u1")):
         scontrol(cluster, "update", f"NodeName={name}", f"Topology=default:{place}")
     for name in ("n3", "n6", "n7"):
         cluster.salloc(gres="gpu:3", nodelist=name).started()

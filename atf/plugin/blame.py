@@ -12,7 +12,6 @@ import time
 from atf.cluster.shape import NodeShape, Shape
 from atf.errors import AtfError, CouldNotCheck
 from atf.jobs.cluster import Cluster
-from atf.rules.history import History
 from atf.sandbox.provider import Sandbox
 
 # Without GPUs and cons_tres, so that it runs whatever is wrong with those.
@@ -42,11 +41,7 @@ def cause(error: CouldNotCheck, sandbox: Sandbox | None) -> str | None:
 def _machine_runs_jobs() -> bool:
     begun = time.monotonic()
     with contextlib.suppress(AtfError, OSError), Sandbox(_CONTROL) as control:
-        cluster = Cluster(control, History())
-        try:
+        with Cluster(control) as cluster:
             cluster.sbatch(nodes=2).step(nodes=2).started()
-            cluster.group.finish()
-        finally:
-            cluster.group.abandon()
         return time.monotonic() - begun < _PROMPT
     return False
